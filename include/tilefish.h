@@ -1,0 +1,399 @@
+/* Tilefish: fused attention, NVFP4 GEMM and block-sparse GEMM for transformer inference.
+ *
+ * Rules that hold for every call:
+ *
+ * - Arguments travel in a struct whose first field is its own size. Zero the struct, set
+ *   `struct_size = sizeof(struct)`, and fill in what you need: zero always means the default.
+ *   Later releases only append fields.
+ * - A call returns a tlf_status, and tlf_last_error() explains a failure. A refused call writes
+ *   nothing. The library never prints, exits or aborts; the one exception is that TILEFISH_LOG=1 in
+ *   the environment prints each call's variant to stderr.
+ * - The caller owns tensors and workspace. An output must not overlap an input or itself.
+ * - A compute call never allocates device memory or synchronises. It is safe from any thread, and
+ *   can be captured in a CUDA graph, the first call included. A CUDA call never runs on the CPU.
+ * - The same input, device and variant give the same bits.
+ */
+#ifndef TILEFISH_H
+#define TILEFISH_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TLF_API __attribute__((visibility("default")))
+
+#define TLF_VERSION_MAJOR 0
+#define TLF_VERSION_MINOR 1
+#define TLF_VERSION_PATCH 0
+
+/* The version of the loaded library, as "major.minor.patch". */
+TLF_API const char *tlf_version(void);
+
+/* ---------------------------------------------------------------------------------- Status */
+
+typedef enum tlf_status {
+    TLF_OK = 0,
+    TLF_INVALID_ARGUMENT = 1, /* the call is wrong on any back end */
+    TLF_UNSUPPORTED = 2,      /* it is well formed, but this back end or variant cannot run it */
+    TLF_NO_DEVICE = 3,        /* no such GPU, no driver, or a build without CUDA */
+    TLF_OUT_OF_MEMORY = 4,
+    TLF_DRIVER_ERROR = 5
+} tlf_status;
+
+/* A few words for a status, such as "invalid argument". */
+TLF_API const char *tlf_status_name(tlf_status status);
+
+/* Why this thread's last failed call failed: the argument, its value and what was expected.
+ * Never NULL. The text stays until the thread's next call. */
+TLF_API const char *tlf_last_error(void);
+
+/* --------------------------------------------------------------------------------- Tensors */
+
+typedef enum tlf_dtype {
+    TLF_NONE = 0, /* the tensor is absent */
+    TLF_F16 = 1,
+    TLF_BF16 = 2,
+    TLF_F32 = 3,
+    TLF_I32 = 4,
+    TLF_I64 = 5,
+    TLF_BOOL = 6, /* one byte; zero is false */
+    TLF_U8 = 7    /* raw bytes: pairs of e2m1 codes, e4m3 scales, prepacked weights */
+} tlf_dtype;
+
+#define TLF_MAX_DIMS 5
+
+/* A view of memory on the device that the call runs on. A zeroed view is an absent tensor. */
+typedef struct tlf_tensor {
+    void *data;                    /* aligned to its element; may be NULL if there are none */
+    int32_t dtype;                 /* a tlf_dtype */
+    int32_t ndim;                  /* 0 to TLF_MAX_DIMS */
+    int64_t shape[TLF_MAX_DIMS];   /* outermost first */
+    int64_t strides[TLF_MAX_DIMS]; /* in elements, never negative; 0 repeats an input */
+} tlf_tensor;
+
+/* A view of densely packed row-major memory. */
+TLF_API tlf_tensor tlf_contiguous(const void *data, tlf_dtype dtype, int ndim,
+                                  const int64_t *shape);
+
+/* ---------------------------------------------------------------- Where and how a call runs */
+
+typedef enum tlf_backend { TLF_CPU = 0, TLF_CUDA = 1 } tlf_backend;
+
+typedef struct tlf_exec {
+    int32_t backend; /* a tlf_backend */
+    int32_t device;  /* CUDA device ordinal */
+    void *stream;    /* a CUstream or cudaStream_t of the primary context; NULL is the default */
+
+    /* Scratch memory on the device, 16-byte aligned and as large as the call's query asks. It may
+     * hold garbage. Calls that can run at the same time need separate workspaces. */
+    void *workspace;
+    size_t workspace_bytes;
+
+    /* NULL lets the library choose. Otherwise a name from tlf_variant_get(), optionally followed
+     * by choices, as in "name,splits=4". Names and choices may change between releases. An unknown
+     * one is an invalid argument; one that cannot serve the call is unsupported. */
+    const char *variant;
+
+    int32_t threads;  /* CPU threads; 0 is OpenMP's current setting */
+    int32_t reserved; /* must be 0 */
+} tlf_exec;
+
+/* What a call would do. A query checks the arguments as the call does, except the workspace, and
+ * touches no tensor. */
+typedef struct tlf_call_info {
+    size_t struct_size;
+    size_t workspace_bytes;
+    char variant[96]; /* with its choices, in the form that tlf_exec.variant takes */
+} tlf_call_info;
+
+typedef struct tlf_device_info {
+    size_t struct_size;
+    char name[128];
+    int32_t supported;          /* whether this build has kernels for it */
+    int32_t compute_capability; /* 90 for an H100; 0 for the CPU */
+    int32_t processors;         /* multiprocessors, or the CPU's default thread count */
+    int32_t driver_version;     /* the CUDA version that the driver supports: 13000 is 13.0 */
+    int32_t clock_khz;          /* the highest processor clock; 0 if unknown */
+    int32_t reserved;
+    int64_t memory_bytes;
+    int64_t cache_bytes;             /* the last level; 0 if unknown */
+    int64_t memory_bytes_per_second; /* nominal; 0 if unknown */
+} tlf_device_info;
+
+/* Counts CUDA devices. With none, sets *count to 0 and returns TLF_NO_DEVICE with the reason. */
+TLF_API tlf_status tlf_cuda_device_count(int32_t *count);
+TLF_API tlf_status tlf_device_get(tlf_backend backend, int32_t device, tlf_device_info *info);
+
+typedef enum tlf_operator {
+    TLF_OP_ATTENTION = 0,
+    TLF_OP_NVFP4_GEMM = 1,
+    TLF_OP_BSR_MATMUL = 2
+} tlf_operator;
+
+/* One kernel for an operator. It serves both 16-bit types. */
+typedef struct tlf_variant_info {
+    size_t struct_size;
+    const char *name;  /* unique within its operator; static storage */
+    int32_t backend;   /* a tlf_backend */
+    int32_t available; /* whether the CPU, or the CUDA device asked about, can run it */
+} tlf_variant_info;
+
+TLF_API int32_t tlf_variant_count(tlf_operator op);
+TLF_API tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_device,
+                                   tlf_variant_info *info);
+
+/* ------------------------------------------------------------------------------- Attention */
+
+/* out = softmax(mask(softcap(scale * q k^T))) v, accumulated in fp32.
+ *
+ * q, k, v and out are all fp16 or all bf16. The head dim is a multiple of 8, at most 256, and has
+ * stride 1; their pointers and other strides are multiples of 16 bytes. Other layouts are
+ * unsupported. Query head h reads KV head h / (heads / kv_heads).
+ *
+ * A query that sees no key gets output 0 and lse -inf (or its sink). Keys past a sequence's length
+ * have no effect, whatever they hold. Lengths and offsets are read on the device and clamped to
+ * the tensors; a page whose index is out of range reads as zeros. */
+typedef struct tlf_attention_args {
+    size_t struct_size;
+    tlf_exec exec;
+
+    tlf_tensor q;   /* [batch, seq_q, heads, dim]; with cu_seqlens_q, [tokens, heads, dim] */
+    tlf_tensor k;   /* [batch, seq_k, kv_heads, dim]; with block_table, [pages, page_size, kv_heads,
+                       dim]; otherwise with cu_seqlens_k, [tokens, kv_heads, dim] */
+    tlf_tensor v;   /* shaped as k */
+    tlf_tensor out; /* shaped as q */
+    tlf_tensor lse; /* optional fp32 output, the natural log of each row's sum of exponentials:
+                       [batch, heads, seq_q], or with cu_seqlens_q [heads, tokens] */
+
+    int32_t has_scale;
+    float scale;   /* finite; the default is 1 / sqrt(dim) */
+    float softcap; /* if positive, logits become softcap * tanh(logit / softcap) */
+
+    /* Query i stands at key position p = i + (keys - queries) of its sequence, or with top_left at
+     * p = i. Causal hides keys after p. A window shows keys p - window_left to p + window_right;
+     * -1 leaves a side open. */
+    int32_t causal;
+    int32_t top_left;
+    int32_t has_window;
+    int64_t window_left;
+    int64_t window_right;
+
+    /* Optional [heads], fp32 or q's type: one more logit per head, with no value. Part of lse. */
+    tlf_tensor sinks;
+    /* Optional [batch, heads, seq_q, seq_k], where any size may be 1. Bool (true shows the key), or
+     * additive in fp32 or q's type. It counts positions within each sequence: packed sides have
+     * size max_seqlen, and paged keys max_pages * page_size. */
+    tlf_tensor mask;
+
+    /* These four are optional and int32, with stride 1 in their last dimension. */
+    tlf_tensor kv_lengths;   /* [batch]: the keys in use, at most what the sequence has room for */
+    tlf_tensor block_table;  /* [batch, max_pages]: each sequence's pages, in order */
+    tlf_tensor cu_seqlens_q; /* [batch + 1]: where each sequence starts. Rows of out and lse that
+                                belong to no sequence are left as they were */
+    tlf_tensor cu_seqlens_k; /* [batch + 1]. With block_table it gives only the lengths */
+    int64_t max_seqlen_q;    /* with cu_seqlens_q: a longer sequence is cut to this. 0 is tokens */
+    int64_t max_seqlen_k;    /* likewise with cu_seqlens_k; ignored with block_table */
+} tlf_attention_args;
+
+TLF_API tlf_status tlf_attention_query(const tlf_attention_args *args, tlf_call_info *info);
+TLF_API tlf_status tlf_attention(const tlf_attention_args *args);
+
+#define TLF_MAX_MERGE_PARTS 32
+
+/* Joins attention results over disjoint sets of keys. One part at most may have had sinks. A part
+ * whose lse is -inf is ignored. Shapes, types and layouts are those of tlf_attention's out and lse.
+ * Needs no workspace. */
+typedef struct tlf_attention_merge_args {
+    size_t struct_size;
+    tlf_exec exec;
+    int64_t parts;          /* 1 to TLF_MAX_MERGE_PARTS */
+    const tlf_tensor *outs; /* host arrays of `parts` views */
+    const tlf_tensor *lses;
+    tlf_tensor out;
+    tlf_tensor lse; /* optional */
+} tlf_attention_merge_args;
+
+TLF_API tlf_status tlf_attention_merge(const tlf_attention_merge_args *args);
+
+/* ----------------------------------------------------------------------------------- NVFP4 */
+
+/* A stored layout keeps its number and meaning in every later release. */
+typedef enum tlf_nvfp4_layout {
+    TLF_NVFP4_PLAIN = 0,       /* scales are [rows, K/16] */
+    TLF_NVFP4_BLOCKED = 1,     /* scales are in cuBLAS's 128 x 4 tiles */
+    TLF_NVFP4_PREPACKED_V1 = 2 /* codes and scales together in `data`, as the kernels read them */
+} tlf_nvfp4_layout;
+
+/* A [rows, K] matrix, or L of them, of values e2m1 * block scale * global scale. K is a multiple of
+ * 16. `data` and `scales` are TLF_U8 with stride 1 in their last dimension; for L matrices both
+ * have one more dimension in front. */
+typedef struct tlf_nvfp4 {
+    tlf_tensor data;   /* [rows, K/2], even k in the low nibble. Prepacked: [bytes], with pointer
+                          and stride multiples of 16 */
+    tlf_tensor scales; /* e4m3fn. Plain: [rows, K/16]. Blocked: [bytes]. Prepacked: absent */
+    int32_t layout;    /* a tlf_nvfp4_layout */
+
+    /* The global scale is the product of these two, each 1 by default. */
+    int32_t has_global_scale;
+    float global_scale;
+    int32_t reserved;         /* must be 0 */
+    tlf_tensor global_scales; /* fp32 on the device: [1], or one per matrix or group */
+
+    int64_t rows; /* prepacked only: the matrix's shape */
+    int64_t k;
+} tlf_nvfp4;
+
+/* The bytes of `data` and of `scales` that one densely stored [rows, k] matrix takes. */
+TLF_API tlf_status tlf_nvfp4_bytes(tlf_nvfp4_layout layout, int64_t rows, int64_t k,
+                                   int64_t *data_bytes, int64_t *scale_bytes);
+
+typedef enum tlf_activation { TLF_SILU = 0, TLF_GELU_TANH = 1 } tlf_activation;
+
+/* Plain:   out = a b^T + bias
+ * Gated:   out = activation(a b^T) * (a b2^T)
+ * Grouped: either, where rows ends[g - 1] to ends[g] of a meet matrix g of b and b2.
+ *
+ * Weights are decoded exactly; sums, global scales, bias and the gate are fp32. Rows may have any
+ * alignment, and the last dimension of a and out has stride 1. Outside a grouped call, an operand
+ * without the L dimension serves every batch entry. */
+typedef struct tlf_nvfp4_gemm_args {
+    size_t struct_size;
+    tlf_exec exec;
+
+    tlf_tensor a;      /* fp16 or bf16, [M, K] or [L, M, K]; absent if a_nvfp4 is given */
+    tlf_nvfp4 a_nvfp4; /* any layout. When grouped it may have one global scale per group */
+    tlf_nvfp4 b;       /* [N, K] or [L, N, K] */
+    tlf_nvfp4 b2;      /* optional: shaped as b, and prepacked if and only if b is */
+    tlf_tensor out;    /* fp16, bf16 or fp32: [M, N], or [L, M, N] if an operand has L */
+    tlf_tensor bias;   /* optional, not with b2: fp16, bf16 or fp32, [N] or [L, N] */
+
+    /* Optional int32 [L] with stride 1, L at most 512: the running total of rows. It makes the call
+     * grouped, with a [M, K] and out [M, N]. It is read on the device, where each end is clamped
+     * between the one before and M. Rows past the last end get output 0. */
+    tlf_tensor ends;
+
+    int32_t activation; /* a tlf_activation; used with b2 */
+    int32_t reserved;   /* must be 0 */
+} tlf_nvfp4_gemm_args;
+
+TLF_API tlf_status tlf_nvfp4_gemm_query(const tlf_nvfp4_gemm_args *args, tlf_call_info *info);
+TLF_API tlf_status tlf_nvfp4_gemm(const tlf_nvfp4_gemm_args *args);
+
+/* Quantises x into out.data and out.scales, with the same bits on every back end.
+ *
+ * A block's scale is e4m3(block amax / 6 / global), kept within [2^-9, 448], and 1 for a block of
+ * zeros. Each element is divided by scale * global, rounded to nearest even, and saturates at 6. A
+ * block that holds NaN or infinity, or whose global scale on the device is not positive and finite,
+ * gets a NaN scale. Padding is written as zeros. */
+typedef struct tlf_nvfp4_quantize_args {
+    size_t struct_size;
+    tlf_exec exec;
+    tlf_tensor x;  /* fp16, bf16 or fp32, [rows, K] or [L, rows, K]; the last stride is 1 */
+    tlf_nvfp4 out; /* plain or blocked. Its global scale is an input, unless: */
+
+    /* If set, out.global_scales is an output, and out.has_global_scale must be 0. It gets
+     * amax / (6 * 448) over the finite elements, of all of x ([1]) or of each matrix ([L]): 1 where
+     * amax is 0, and at least 2^-117, so that scale * global is never subnormal. */
+    int32_t find_global_scale;
+    int32_t reserved; /* must be 0 */
+} tlf_nvfp4_quantize_args;
+
+TLF_API tlf_status tlf_nvfp4_quantize_query(const tlf_nvfp4_quantize_args *args,
+                                            tlf_call_info *info);
+TLF_API tlf_status tlf_nvfp4_quantize(const tlf_nvfp4_quantize_args *args);
+
+/* out = e2m1 * (block scale * global scale), in fp32 and then rounded. Needs no workspace. */
+typedef struct tlf_nvfp4_dequantize_args {
+    size_t struct_size;
+    tlf_exec exec;
+    tlf_nvfp4 x;    /* any layout */
+    tlf_tensor out; /* fp16, bf16 or fp32, [rows, K] or [L, rows, K]; the last stride is 1 */
+} tlf_nvfp4_dequantize_args;
+
+TLF_API tlf_status tlf_nvfp4_dequantize(const tlf_nvfp4_dequantize_args *args);
+
+/* Copies codes and block scales from any layout to any other: this makes a prepack, and undoes it.
+ * Global scales are neither read nor written. Padding is written as zeros. Needs no workspace. */
+typedef struct tlf_nvfp4_repack_args {
+    size_t struct_size;
+    tlf_exec exec;
+    tlf_nvfp4 x;
+    tlf_nvfp4 out;
+} tlf_nvfp4_repack_args;
+
+TLF_API tlf_status tlf_nvfp4_repack(const tlf_nvfp4_repack_args *args);
+
+/* ---------------------------------------------------------------------------- Block-sparse */
+
+/* A planned block-sparse matrix. It owns a copy of the values, and serves any N on any stream. */
+typedef struct tlf_bsr tlf_bsr;
+
+/* Block columns may come in any order, and duplicates are summed. Blocks in the last block row and
+ * column may overhang the matrix; what lies outside is ignored. */
+typedef struct tlf_bsr_create_args {
+    size_t struct_size;
+    tlf_exec exec; /* where the plan will live. A variant given here binds the plan to it */
+    int64_t rows;
+    int64_t cols;
+    tlf_tensor row_offsets; /* in HOST memory, int32 or int64: [ceil(rows / block height) + 1] */
+    tlf_tensor col_indices; /* in HOST memory, int32 or int64: [blocks] */
+    tlf_tensor values;      /* on the device, fp16 or bf16: [blocks, block height, block width] */
+
+    /* Where it is faster, a plan may merge blocks into larger ones and store the zeros between,
+     * within 5 times the storage. Set this to forbid it. */
+    int32_t no_merge;
+    int32_t reserved; /* must be 0 */
+} tlf_bsr_create_args;
+
+/* Allocates and synchronises, so it cannot be captured. *plan is written only on success. */
+TLF_API tlf_status tlf_bsr_create(const tlf_bsr_create_args *args, tlf_bsr **plan);
+
+/* Waits for the plan's device, then frees the plan. NULL is allowed. */
+TLF_API void tlf_bsr_destroy(tlf_bsr *plan);
+
+typedef struct tlf_bsr_info {
+    size_t struct_size;
+    int64_t rows;
+    int64_t cols;
+    int64_t block_height; /* of the blocks that the plan stores, which may not be those given */
+    int64_t block_width;
+    int64_t blocks;
+    int64_t bytes;  /* the memory that the plan holds on its device */
+    int32_t dtype;  /* a tlf_dtype */
+    int32_t merged; /* whether blocks were merged for speed */
+} tlf_bsr_info;
+
+TLF_API tlf_status tlf_bsr_describe(const tlf_bsr *plan, tlf_bsr_info *info);
+
+/* Replaces the values and keeps the pattern. It is a compute call that writes the plan, so order it
+ * against the products that read the plan. Needs no workspace. */
+typedef struct tlf_bsr_update_args {
+    size_t struct_size;
+    tlf_exec exec; /* on the plan's device */
+    tlf_bsr *plan;
+    tlf_tensor values; /* of the shape and type that the plan was made with */
+} tlf_bsr_update_args;
+
+TLF_API tlf_status tlf_bsr_update(const tlf_bsr_update_args *args);
+
+/* out = a b, accumulated in fp32. Every element of out is written. b and out may each be row- or
+ * column-major (one stride is 1), with any alignment. */
+typedef struct tlf_bsr_matmul_args {
+    size_t struct_size;
+    tlf_exec exec; /* on the plan's device */
+    const tlf_bsr *a;
+    tlf_tensor b;   /* [cols, N], of a's type */
+    tlf_tensor out; /* [rows, N]: fp16, bf16 or fp32 */
+} tlf_bsr_matmul_args;
+
+TLF_API tlf_status tlf_bsr_matmul_query(const tlf_bsr_matmul_args *args, tlf_call_info *info);
+TLF_API tlf_status tlf_bsr_matmul(const tlf_bsr_matmul_args *args);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
