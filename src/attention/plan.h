@@ -1,0 +1,28 @@
+/* Choosing how an attention problem runs on a GPU, and launching it. */
+#ifndef TLF_ATTENTION_PLAN_H
+#define TLF_ATTENTION_PLAN_H
+
+#include "attention/problem.h"
+
+extern const tlf_variant_names tlf_attention_names;
+
+typedef struct tlf_attention_plan {
+    tlf_choice choice;
+    size_t workspace_bytes;
+    int pack;    /* the query heads that share a tile, all of one KV head */
+    bool paired; /* whether a unit of work is a long tile and a short one */
+    int cluster; /* choice.splits where the splits merge on chip, otherwise 1 */
+    int blocks;
+    int64_t units;
+} tlf_attention_plan;
+
+/* Pure: it reads only shapes and `gpu`. An empty problem gets a plan too. */
+tlf_status tlf_attention_plan_for(const tlf_attention_problem *problem, const tlf_gpu *gpu,
+                                  tlf_choice request, tlf_attention_plan *plan);
+
+/* For a problem whose out is not empty. */
+tlf_status tlf_attention_launch(const tlf_attention_problem *problem,
+                                const tlf_attention_plan *plan, const tlf_cuda_scope *scope,
+                                void *workspace);
+
+#endif

@@ -1,0 +1,90 @@
+#include "call.h"
+
+#include "cpu/isa.h"
+
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_THREADS = 4096 };
+
+static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
+    call->names = tlf_cpu_names;
+    TLF_TRY(tlf_parse_choice(call->exec.variant, tlf_cpu_names, gpu_names, &call->choice));
+    if (call->choice.splits || call->choice.cluster)
+        return TLF_REFUSE("exec.variant is \"%.99s\", but CPU variants take no choices",
+                          call->exec.variant);
+    if (call->choice.variant == TLF_ANY_VARIANT)
+        call->choice.variant = (int)tlf_cpu_best();
+    if (!tlf_cpu_runs((tlf_cpu_isa)call->choice.variant))
+        return TLF_REFUSE("exec.variant is \"%.99s\", which this CPU cannot run",
+                          call->exec.variant);
+    if (!call->exec.threads)
+        call->exec.threads = omp_get_max_threads();
+    return TLF_OK;
+}
+
+static tlf_status resolve_cuda(tlf_call *call, tlf_variant_names gpu_names) {
+    call->names = gpu_names;
+    TLF_TRY(tlf_parse_choice(call->exec.variant, gpu_names, tlf_cpu_names, &call->choice));
+    return tlf_cuda_gpu(call->exec.device, &call->gpu);
+}
+
+tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, tlf_call *call) {
+    *call = (tlf_call){.exec = *exec};
+    if (exec->reserved)
+        return TLF_INVALID("exec.reserved is %d; expected 0", exec->reserved);
+    if (exec->threads < 0 || exec->threads > MAX_THREADS)
+        return TLF_INVALID("exec.threads is %d; expected 0 to %d", exec->threads, MAX_THREADS);
+    if (exec->backend == TLF_CPU)
+        return resolve_cpu(call, gpu_names);
+    if (exec->backend == TLF_CUDA)
+        return resolve_cuda(call, gpu_names);
+    return TLF_INVALID("exec.backend is %d; expected TLF_CPU or TLF_CUDA", exec->backend);
+}
+
+static tlf_call_info info_of(const tlf_call *call) {
+    tlf_call_info info = {.workspace_bytes = call->workspace_bytes, .variant = "cuda"};
+    if (call->choice.variant != TLF_ANY_VARIANT)
+        tlf_format_choice(call->choice, call->names, info.variant, sizeof info.variant);
+    return info;
+}
+
+tlf_status tlf_call_describe(const tlf_call *call, tlf_call_info *info) {
+    tlf_call_info filled = info_of(call);
+    return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_call_info, variant), &filled, sizeof filled);
+}
+
+static bool logging(void) {
+    static _Atomic int enabled = -1;
+    if (enabled < 0) {
+        const char *value = getenv("TILEFISH_LOG");
+        enabled = value && !strcmp(value, "1");
+    }
+    return enabled;
+}
+
+static tlf_status check_workspace(const tlf_call *call, const tlf_named_tensor *tensors,
+                                  int count) {
+    const void *workspace = call->exec.workspace;
+    if (!workspace || call->exec.workspace_bytes < call->workspace_bytes)
+        return TLF_INVALID("exec.workspace has %zu bytes; this call needs %zu, as its query says",
+                           workspace ? call->exec.workspace_bytes : 0, call->workspace_bytes);
+    if ((uintptr_t)workspace % 16)
+        return TLF_INVALID("exec.workspace is %p; expected a multiple of 16", workspace);
+    for (int i = 0; i < count; i++)
+        if (tlf_meets(tensors[i].tensor, workspace, call->workspace_bytes))
+            return TLF_INVALID("exec.workspace (at %p) overlaps %s; expected separate memory",
+                               workspace, tensors[i].name);
+    return TLF_OK;
+}
+
+tlf_status tlf_call_commit(const tlf_call *call, const char *operation,
+                           const tlf_named_tensor *tensors, int count) {
+    if (call->workspace_bytes)
+        TLF_TRY(check_workspace(call, tensors, count));
+    if (logging())
+        (void)fprintf(stderr, "tilefish: %s runs %s\n", operation, info_of(call).variant);
+    return TLF_OK;
+}

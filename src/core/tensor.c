@@ -1,0 +1,228 @@
+#include "core/tensor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* No address space is larger, and TMA strides must stay below 2^40 bytes. */
+#define MAX_SPAN_BYTES ((int64_t)1 << 47)
+#define MAX_TMA_STRIDE_BYTES ((int64_t)1 << 40)
+
+static const struct {
+    const char *name;
+    int bytes;
+} dtypes[] = {{"absent", 0}, {"fp16", 2},  {"bf16", 2}, {"fp32", 4},
+              {"int32", 4},  {"int64", 8}, {"bool", 1}, {"uint8", 1}};
+
+static bool known_dtype(int32_t dtype) {
+    return dtype >= 0 && dtype < TLF_COUNT(dtypes);
+}
+
+int tlf_dtype_bytes(int32_t dtype) {
+    return known_dtype(dtype) ? dtypes[dtype].bytes : 0;
+}
+
+const char *tlf_dtype_name(int32_t dtype) {
+    return known_dtype(dtype) ? dtypes[dtype].name : "of an unknown type";
+}
+
+tlf_tensor tlf_contiguous(const void *data, tlf_dtype dtype, int ndim, const int64_t *shape) {
+    /* A bad ndim or shape stays in the view, for the call that takes it to refuse by name. */
+    tlf_tensor t = {.data = (void *)data, .dtype = (int32_t)dtype, .ndim = ndim};
+    uint64_t stride = 1;
+    for (int i = ndim <= TLF_MAX_DIMS ? ndim - 1 : -1; i >= 0; i--) {
+        t.shape[i] = shape ? shape[i] : -1;
+        t.strides[i] = (int64_t)stride;
+        stride *= (uint64_t)tlf_max(t.shape[i], 1);
+    }
+    return t;
+}
+
+typedef struct text {
+    char chars[128];
+} text;
+
+static text list_text(const int64_t *values, int count) {
+    text out = {"["};
+    int used = 1;
+    for (int i = 0; i < count; i++)
+        used += snprintf(out.chars + used, sizeof out.chars - (size_t)used, "%s%" PRId64,
+                         i ? ", " : "", values[i]);
+    out.chars[used] = ']';
+    return out;
+}
+
+static text types_text(unsigned types) {
+    text out = {""};
+    int used = 0;
+    for (int dtype = 0; dtype < TLF_COUNT(dtypes); dtype++)
+        if (types & TLF_TYPE(dtype))
+            used += snprintf(out.chars + used, sizeof out.chars - (size_t)used, "%s%s",
+                             used ? " or " : "", dtypes[dtype].name);
+    return out;
+}
+
+int64_t tlf_elements(const tlf_tensor *t) {
+    int64_t count = tlf_present(t);
+    for (int i = 0; count && i < t->ndim; i++)
+        count *= t->shape[i];
+    return count;
+}
+
+/* The bytes from the first element to the end of the last, or -1 past MAX_SPAN_BYTES. */
+static int64_t span_bytes(const tlf_tensor *t) {
+    if (!tlf_elements(t))
+        return 0;
+    int64_t last = 0;
+    for (int i = 0; i < t->ndim; i++) {
+        int64_t reach = 0;
+        if (__builtin_mul_overflow(t->shape[i] - 1, t->strides[i], &reach) ||
+            reach > MAX_SPAN_BYTES)
+            return -1;
+        last += reach;
+    }
+    int64_t bytes = (last + 1) * tlf_dtype_bytes(t->dtype);
+    return bytes > MAX_SPAN_BYTES ? -1 : bytes;
+}
+
+static tlf_status check_sizes(const char *name, const tlf_tensor *t) {
+    int64_t count = 1;
+    for (int i = 0; i < t->ndim; i++) {
+        if (t->shape[i] < 0)
+            return TLF_INVALID("%s.shape[%d] is %" PRId64 "; expected 0 or more", name, i,
+                               t->shape[i]);
+        if (t->strides[i] < 0)
+            return TLF_INVALID("%s.strides[%d] is %" PRId64 "; expected 0 or more", name, i,
+                               t->strides[i]);
+        if (__builtin_mul_overflow(count, tlf_max(t->shape[i], 1), &count))
+            return TLF_INVALID("%s has shape %s, whose element count overflows", name,
+                               list_text(t->shape, t->ndim).chars);
+    }
+    if (span_bytes(t) < 0)
+        return TLF_INVALID("%s has shape %s and strides %s, which overflow the address space", name,
+                           list_text(t->shape, t->ndim).chars,
+                           list_text(t->strides, t->ndim).chars);
+    return TLF_OK;
+}
+
+tlf_status tlf_check_tensor(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
+                            int max_ndim) {
+    if (!known_dtype(t->dtype) || !(types & TLF_TYPE(t->dtype)))
+        return TLF_INVALID("%s is %s (dtype %d); expected %s", name, tlf_dtype_name(t->dtype),
+                           t->dtype, types_text(types).chars);
+    if (t->ndim < min_ndim || t->ndim > max_ndim)
+        return min_ndim == max_ndim
+                   ? TLF_INVALID("%s has %d dimensions; expected %d", name, t->ndim, min_ndim)
+                   : TLF_INVALID("%s has %d dimensions; expected %d to %d", name, t->ndim, min_ndim,
+                                 max_ndim);
+    TLF_TRY(check_sizes(name, t));
+    if (!t->data && tlf_elements(t))
+        return TLF_INVALID("%s.data is NULL, but its shape is %s", name,
+                           list_text(t->shape, t->ndim).chars);
+    if ((uintptr_t)t->data % (uintptr_t)tlf_dtype_bytes(t->dtype))
+        return TLF_INVALID("%s.data is %p; expected a multiple of %d for %s", name, t->data,
+                           tlf_dtype_bytes(t->dtype), tlf_dtype_name(t->dtype));
+    return TLF_OK;
+}
+
+tlf_status tlf_check_optional(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
+                              int max_ndim) {
+    return tlf_present(t) || t->data ? tlf_check_tensor(name, t, types, min_ndim, max_ndim)
+                                     : TLF_OK;
+}
+
+tlf_status tlf_check_shape(const char *name, const tlf_tensor *t, int ndim, const int64_t *shape,
+                           const char *meaning) {
+    bool same = t->ndim == ndim;
+    for (int i = 0; same && i < ndim; i++)
+        same = t->shape[i] == shape[i];
+    if (same || !tlf_present(t))
+        return TLF_OK;
+    return TLF_INVALID("%s has shape %s; expected %s = %s", name,
+                       list_text(t->shape, t->ndim).chars, meaning, list_text(shape, ndim).chars);
+}
+
+tlf_status tlf_check_extent(const char *what, int64_t size) {
+    if (size > TLF_MAX_EXTENT)
+        return TLF_REFUSE("%s is %" PRId64 "; the limit is 2^30", what, size);
+    return TLF_OK;
+}
+
+static bool has_unit_stride(const tlf_tensor *t) {
+    return !tlf_elements(t) || t->ndim == 0 || t->shape[t->ndim - 1] == 1 ||
+           t->strides[t->ndim - 1] == 1;
+}
+
+tlf_status tlf_check_unit_stride(const char *name, const tlf_tensor *t) {
+    if (has_unit_stride(t))
+        return TLF_OK;
+    return TLF_REFUSE("%s has strides %s; expected 1 in the last dimension", name,
+                      list_text(t->strides, t->ndim).chars);
+}
+
+bool tlf_rows_aligned(const tlf_tensor *t) {
+    if (!tlf_elements(t))
+        return true;
+    for (int i = 0; i < t->ndim - 1; i++) {
+        int64_t bytes = t->shape[i] > 1 ? t->strides[i] * tlf_dtype_bytes(t->dtype) : 0;
+        if (bytes % 16 || bytes >= MAX_TMA_STRIDE_BYTES)
+            return false;
+    }
+    return has_unit_stride(t) && (uintptr_t)t->data % 16 == 0;
+}
+
+tlf_status tlf_check_rows_aligned(const char *name, const tlf_tensor *t) {
+    TLF_TRY(tlf_check_unit_stride(name, t));
+    if (tlf_rows_aligned(t))
+        return TLF_OK;
+    return TLF_REFUSE("%s is at %p with strides %s; expected every row to start on a multiple of "
+                      "16 bytes, and strides under 2^40 bytes",
+                      name, t->data, list_text(t->strides, t->ndim).chars);
+}
+
+/* False when each stride clears all that the smaller strides can reach. */
+static bool may_overlap_itself(const tlf_tensor *t) {
+    for (int i = 0; i < t->ndim; i++) {
+        int64_t reach = 0;
+        for (int j = 0; j < t->ndim; j++)
+            if (j != i && t->strides[j] <= t->strides[i])
+                reach += (t->shape[j] - 1) * t->strides[j];
+        if (t->shape[i] > 1 && t->strides[i] <= reach)
+            return true;
+    }
+    return false;
+}
+
+bool tlf_meets(const tlf_tensor *t, const void *start, size_t bytes) {
+    uintptr_t span = (uintptr_t)span_bytes(t), first = (uintptr_t)t->data;
+    return span && bytes && first < (uintptr_t)start + bytes && (uintptr_t)start < first + span;
+}
+
+tlf_status tlf_check_overlap(const tlf_named_tensor *tensors, int outputs, int count) {
+    for (int i = 0; i < outputs; i++) {
+        const tlf_tensor *out = tensors[i].tensor;
+        size_t bytes = (size_t)span_bytes(out);
+        if (bytes && may_overlap_itself(out))
+            return TLF_INVALID("%s overlaps itself: its shape is %s and its strides are %s",
+                               tensors[i].name, list_text(out->shape, out->ndim).chars,
+                               list_text(out->strides, out->ndim).chars);
+        for (int j = i + 1; j < count; j++)
+            if (tlf_meets(tensors[j].tensor, out->data, bytes))
+                return TLF_INVALID("%s (at %p) overlaps %s (at %p); expected separate memory",
+                                   tensors[i].name, out->data, tensors[j].name,
+                                   tensors[j].tensor->data);
+    }
+    return TLF_OK;
+}
+
+tlf_tensor tlf_with_ndim(const tlf_tensor *t, int ndim) {
+    tlf_tensor out = {0};
+    if (!tlf_present(t))
+        return out;
+    out = (tlf_tensor){.data = t->data, .dtype = t->dtype, .ndim = ndim};
+    for (int i = 0; i < ndim; i++) {
+        int from = i - (ndim - t->ndim);
+        out.shape[i] = from < 0 ? 1 : t->shape[from];
+        out.strides[i] = out.shape[i] == 1 ? 0 : t->strides[from];
+    }
+    return out;
+}

@@ -1,0 +1,66 @@
+/* Checks on tensor views. Every message names the argument, its value and what was expected. */
+#ifndef TLF_CORE_TENSOR_H
+#define TLF_CORE_TENSOR_H
+
+#include "core/integers.h"
+#include "core/status.h"
+
+#include <stdbool.h>
+
+/* Kernels hold coordinates in 32 bits, with room to add two of them. Offsets are 64-bit. */
+#define TLF_MAX_EXTENT ((int64_t)1 << 30)
+
+/* Sets of types. */
+#define TLF_TYPE(dtype) (1u << (dtype))
+#define TLF_TYPES_16 (TLF_TYPE(TLF_F16) | TLF_TYPE(TLF_BF16))
+#define TLF_TYPES_FLOAT (TLF_TYPES_16 | TLF_TYPE(TLF_F32))
+
+static inline bool tlf_present(const tlf_tensor *t) {
+    return t->dtype != TLF_NONE;
+}
+
+int tlf_dtype_bytes(int32_t dtype);
+const char *tlf_dtype_name(int32_t dtype);
+
+/* Requires a well-formed view of one of `types`, with min_ndim to max_ndim dimensions. The
+ * functions below take only views that have passed this, or absent ones. */
+tlf_status tlf_check_tensor(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
+                            int max_ndim);
+
+/* The same for a view that may be absent. A pointer with no type is a mistake, not an absence. */
+tlf_status tlf_check_optional(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
+                              int max_ndim);
+
+/* `meaning` spells the expected shape for the message, such as "[batch, heads, seq_q]". */
+tlf_status tlf_check_shape(const char *name, const tlf_tensor *t, int ndim, const int64_t *shape,
+                           const char *meaning);
+
+/* Refuses, as unsupported, a size past TLF_MAX_EXTENT. */
+tlf_status tlf_check_extent(const char *what, int64_t size);
+
+/* Refuses, as unsupported, a last dimension whose stride is not 1. */
+tlf_status tlf_check_unit_stride(const char *name, const tlf_tensor *t);
+
+/* Whether the last stride is 1 and every row starts on 16 bytes, as TMA needs. */
+bool tlf_rows_aligned(const tlf_tensor *t);
+tlf_status tlf_check_rows_aligned(const char *name, const tlf_tensor *t);
+
+int64_t tlf_elements(const tlf_tensor *t);
+
+typedef struct tlf_named_tensor {
+    const char *name;
+    const tlf_tensor *tensor;
+} tlf_named_tensor;
+
+/* Refuses an output that overlaps itself, or whose address range meets another tensor's. The first
+ * `outputs` entries are the outputs. Absent and empty tensors are passed over. */
+tlf_status tlf_check_overlap(const tlf_named_tensor *tensors, int outputs, int count);
+
+/* Whether [start, start + bytes) meets the view's address range. */
+bool tlf_meets(const tlf_tensor *t, const void *start, size_t bytes);
+
+/* The view with dimensions of size 1 put in front, up to `ndim`. Every dimension of size 1 gets
+ * stride 0, so it broadcasts. An absent view stays absent. */
+tlf_tensor tlf_with_ndim(const tlf_tensor *t, int ndim);
+
+#endif

@@ -1,0 +1,24 @@
+#include "cpu/isa.h"
+
+#include "core/integers.h"
+
+static const char *const names[] = {"cpu_generic", "cpu_avx2", "cpu_avx512"};
+const tlf_variant_names tlf_cpu_names = {names, TLF_COUNT(names)};
+
+bool tlf_cpu_runs(tlf_cpu_isa isa) {
+#ifdef __x86_64__
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (isa == TLF_CPU_AVX2)
+        return avx2;
+    if (isa == TLF_CPU_AVX512)
+        return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+    return isa == TLF_CPU_GENERIC;
+}
+
+tlf_cpu_isa tlf_cpu_best(void) {
+    if (tlf_cpu_runs(TLF_CPU_AVX512))
+        return TLF_CPU_AVX512;
+    return tlf_cpu_runs(TLF_CPU_AVX2) ? TLF_CPU_AVX2 : TLF_CPU_GENERIC;
+}

@@ -1,0 +1,16 @@
+/* The CPU variants, which all operators share: one per instruction set. */
+#ifndef TLF_CPU_ISA_H
+#define TLF_CPU_ISA_H
+
+#include "core/choice.h"
+
+#include <stdbool.h>
+
+typedef enum tlf_cpu_isa { TLF_CPU_GENERIC, TLF_CPU_AVX2, TLF_CPU_AVX512 } tlf_cpu_isa;
+
+extern const tlf_variant_names tlf_cpu_names;
+
+bool tlf_cpu_runs(tlf_cpu_isa isa);
+tlf_cpu_isa tlf_cpu_best(void);
+
+#endif

@@ -1,0 +1,1 @@
+tilefish_image(probe cuda/probe.cu)

@@ -1,0 +1,57 @@
+/* Embedded kernels, their launch, and the tensor maps that they take. */
+#ifndef TLF_CUDA_LAUNCH_H
+#define TLF_CUDA_LAUNCH_H
+
+#include "cuda/device.h"
+#include "cuda/tensor_map.h"
+
+/* A fatbin, defined by tilefish_image() in an images.cmake and loaded on first use. */
+typedef struct tlf_image {
+    const unsigned char *fatbin;
+    void *library;
+} tlf_image;
+
+/* Give it static storage, and set `image` and `name` only. */
+typedef struct tlf_kernel {
+    tlf_image *image;
+    const char *name; /* of an extern "C" kernel that takes one params struct */
+    void *handle;
+    _Atomic uint64_t ready; /* one bit per device */
+} tlf_kernel;
+
+typedef struct tlf_grid {
+    int blocks;
+    int threads;
+    int cluster;      /* 0 or 1 for none; otherwise it divides `blocks` */
+    int shared_bytes; /* dynamic; a kernel that has any has no static shared memory */
+} tlf_grid;
+
+/* Loads a kernel without launching it. A call with several launches prepares the later ones first,
+ * so that it fails before it writes. */
+tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid);
+
+/* The kernel may start before the one ahead of it in the stream has ended. It must call
+ * wait_for_prior_grid() before it touches global memory. */
+tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
+                           const void *params);
+
+tlf_status tlf_cuda_active_clusters(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
+                                    int *count);
+
+/* Dimensions are innermost first, and none is empty. Reads outside them give zeros. */
+typedef struct tlf_map_spec {
+    const void *base;
+    int element_bytes; /* 1 or 2 */
+    int swizzle_bytes; /* 0, 32, 64 or 128 */
+    int rank;
+    struct {
+        int64_t size;
+        int64_t stride; /* in elements; ignored for the innermost, where it is 1 */
+        int box;
+    } dims[5];
+} tlf_map_spec;
+
+tlf_status tlf_cuda_encode_map(const tlf_cuda_scope *scope, const tlf_map_spec *spec,
+                               tlf_tensor_map *map);
+
+#endif

@@ -1,0 +1,63 @@
+// Asynchronous copies from global to shared memory. Each counts its bytes on a barrier.
+// Tensor coordinates are innermost first.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+#include "cuda/tensor_map.h"
+
+DEVICE void prefetch_map(const tlf_tensor_map &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+#define TLF_TMA(dims)                                                                              \
+    "cp.async.bulk.tensor." dims ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
+DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y) {
+    asm volatile(TLF_TMA("2d") " [%0], [%1, {%3, %4}], [%2];" ::"r"(to), "l"(&map), "r"(barrier),
+                 "r"(x), "r"(y)
+                 : "memory");
+}
+
+DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y,
+                     int z) {
+    asm volatile(TLF_TMA("3d") " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(&map),
+                 "r"(barrier), "r"(x), "r"(y), "r"(z)
+                 : "memory");
+}
+
+DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y, int z,
+                     int w) {
+    asm volatile(TLF_TMA("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map),
+                 "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+DEVICE void copy_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
+// The same, into every block of the cluster whose bit is set, each counting on its own barrier.
+DEVICE void multicast_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier,
+                            uint16_t blocks) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+                 : "memory");
+}
+
+// One thread's copy of an aligned word, or zeros where `valid` is false.
+DEVICE void copy_word(uint32_t to, const void *from, bool valid) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                 "r"(valid ? 4 : 0)
+                 : "memory");
+}
+
+// Holds the barrier's phase open until this thread's copy_word() calls have landed. It is not one
+// of the barrier's counted arrivals.
+DEVICE void barrier_track_words(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}

@@ -1,0 +1,63 @@
+// A thread's place in its block, its registers, and its grid's place in the stream.
+#pragma once
+
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+
+constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr int WARPGROUP = 128;
+
+DEVICE int lane_index() {
+    return threadIdx.x % 32;
+}
+
+// The shuffle tells the compiler that all lanes agree, so what follows from it stays in uniform
+// registers.
+template <class T>
+DEVICE T warp_uniform(T value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
+DEVICE int warp_index() {
+    return warp_uniform((int)threadIdx.x / 32);
+}
+
+// True in one lane of a converged warp.
+DEVICE bool elect_one() {
+    int elected;
+    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
+                 : "=r"(elected));
+    return elected;
+}
+
+// The sum of `value` over this lane and those below it.
+DEVICE int warp_prefix_sum(int value) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+        int below = __shfl_up_sync(ALL_LANES, value, step);
+        value += lane_index() >= step ? below : 0;
+    }
+    return value;
+}
+
+// A whole warpgroup gives registers back to the block, or takes them.
+template <int REGISTERS>
+DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// Waits until the kernel ahead in the stream has ended and its writes are visible.
+DEVICE void wait_for_prior_grid() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Lets the next kernel in the stream start and run up to its own wait.
+DEVICE void release_next_grid() {
+    asm volatile("griddepcontrol.launch_dependents;");
+}

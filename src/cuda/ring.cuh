@@ -1,0 +1,39 @@
+// A ring of shared-memory stages between a producer and its consumers.
+//
+// Each stage has two barriers: `full` ends a phase when the data has landed, and `empty` when every
+// consumer has let go of it. Each party walks the ring with its own copy of this struct.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+
+template <int STAGES>
+struct Ring {
+    static constexpr int BYTES = 16 * STAGES;
+
+    uint32_t barriers;
+    uint32_t stage = 0, parity = 0;
+
+    DEVICE explicit Ring(uint32_t address) : barriers(address) {}
+
+    DEVICE uint32_t full() const { return barriers + 16 * stage; }
+    DEVICE uint32_t empty() const { return full() + 8; }
+
+    // Called by a whole warp, before barrier_init_fence().
+    DEVICE void init(int fillers, int users) const {
+        static_assert(STAGES <= 16, "one lane per barrier");
+        if (lane_index() < 2 * STAGES)
+            barrier_init(barriers + 8 * lane_index(), lane_index() % 2 ? users : fillers);
+    }
+
+    DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+    DEVICE void wait_full() const { barrier_wait(full(), parity); }
+
+    // One arrival for the calling warp, whose reads of the stage must be over.
+    DEVICE void release() const { barrier_arrive_if(lane_index() == 0, empty()); }
+
+    DEVICE void advance() {
+        bool wraps = stage == STAGES - 1;
+        stage = wraps ? 0 : stage + 1;
+        parity ^= wraps;
+    }
+};
