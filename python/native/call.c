@@ -1,0 +1,369 @@
+/* Turns PyTorch tensors into the library's views, and runs a call on them.
+ *
+ * DLPack's C exchange API gives views and the current stream without entering Python. Whatever is
+ * rare (copies, workspace, errors, a PyTorch without that API) is left to tilefish._torch. */
+#include "call.h"
+
+#include <dlpack/dlpack.h>
+#include <stdio.h>
+
+static struct {
+    PyObject *hooks;
+    PyObject *tensor_type;
+    PyObject *forward_ad;
+    PyObject *requires_grad; /* attribute names, interned once */
+    PyObject *current_level;
+    const DLPackExchangeAPI *exchange; /* NULL if PyTorch has none that we can use */
+} torch;
+
+static const DLPackExchangeAPI *usable_exchange(const DLPackExchangeAPIHeader *header) {
+    while (header && header->version.major != DLPACK_MAJOR_VERSION)
+        header = header->prev_api;
+    const DLPackExchangeAPI *api = (const DLPackExchangeAPI *)header;
+    return api && api->dltensor_from_py_object_no_sync ? api : NULL;
+}
+
+bool call_setup(PyObject *hooks, PyObject *exchange) {
+    static const char capsule[] = "dlpack_exchange_api";
+    torch.exchange = PyCapsule_IsValid(exchange, capsule)
+                         ? usable_exchange(PyCapsule_GetPointer(exchange, capsule))
+                         : NULL;
+    if (torch.hooks)
+        return true;
+    if (!(torch.tensor_type = PyObject_GetAttrString(hooks, "Tensor")) ||
+        !(torch.forward_ad = PyObject_GetAttrString(hooks, "forward_ad")) ||
+        !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
+        !(torch.current_level = PyUnicode_InternFromString("_current_level")))
+        return false;
+    torch.hooks = Py_NewRef(hooks);
+    return true;
+}
+
+PyObject *raise_status(tlf_status status, const char *message) {
+    PyObject *type = status == TLF_INVALID_ARGUMENT ? PyExc_ValueError
+                     : status == TLF_UNSUPPORTED    ? PyExc_NotImplementedError
+                     : status == TLF_OUT_OF_MEMORY  ? PyExc_MemoryError
+                                                    : PyExc_RuntimeError;
+    return PyErr_Format(type, "%s", message);
+}
+
+/* Consumes a hook's result, and says whether the hook succeeded. */
+static bool succeeded(PyObject *result) {
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* Consumes a hook's integer result. */
+static int64_t integer_result(call *c, PyObject *result) {
+    int64_t value = result ? PyLong_AsLongLong(result) : -1;
+    Py_XDECREF(result);
+    c->failed |= value == -1 && PyErr_Occurred();
+    return value;
+}
+
+/* Moves a new reference into a list that is made on first use. */
+static bool keep(PyObject **list, PyObject *object) {
+    bool kept = object && (*list || (*list = PyList_New(0))) && PyList_Append(*list, object) == 0;
+    Py_XDECREF(object);
+    return kept;
+}
+
+bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
+    *c = (call){0};
+    if (!torch.hooks) {
+        PyErr_SetString(PyExc_RuntimeError, "setup() has not been called");
+        return false;
+    }
+    if (given != expected) {
+        PyErr_Format(PyExc_TypeError, "got %zd arguments; expected %zd", given, expected);
+        return false;
+    }
+    c->forward_gradients =
+        integer_result(c, PyObject_GetAttr(torch.forward_ad, torch.current_level)) >= 0;
+    return !c->failed;
+}
+
+static bool needs_no_gradient(const call *c, PyObject *tensor, const char *name) {
+    PyObject *requires_grad = PyObject_GetAttr(tensor, torch.requires_grad);
+    bool suspect = requires_grad == Py_True || c->forward_gradients;
+    if (!succeeded(requires_grad))
+        return false;
+    return !suspect ||
+           succeeded(PyObject_CallMethod(torch.hooks, "refuse_gradient", "sO", name, tensor));
+}
+
+/* ---------------------------------------------------------------------------------- Scalars */
+
+static void wrong_type(call *c, PyObject *object, const char *name, const char *expected) {
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "%s is of type %R; expected %s", name, Py_TYPE(object), expected);
+    c->failed = true;
+}
+
+int64_t read_integer(call *c, PyObject *object, const char *name) {
+    if (c->failed)
+        return 0;
+    int overflow;
+    int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow) {
+        PyErr_Format(PyExc_ValueError, "%s is %R; expected it to fit 64 bits", name, object);
+        c->failed = true;
+    } else if (value == -1 && PyErr_Occurred()) {
+        wrong_type(c, object, name, "an integer");
+    }
+    return value;
+}
+
+float read_float(call *c, PyObject *object, const char *name) {
+    if (c->failed)
+        return 0;
+    if (PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type) &&
+        !needs_no_gradient(c, object, name)) {
+        c->failed = true;
+        return 0;
+    }
+    double value = PyFloat_AsDouble(object);
+    if (value == -1 && PyErr_Occurred())
+        wrong_type(c, object, name, "a number");
+    return (float)value;
+}
+
+bool read_flag(call *c, PyObject *object) {
+    int value = c->failed ? 0 : PyObject_IsTrue(object);
+    c->failed |= value < 0;
+    return value > 0;
+}
+
+/* ---------------------------------------------------------------------------------- Tensors */
+
+typedef struct located {
+    tlf_tensor view;
+    int32_t backend;
+    int32_t device;
+} located;
+
+static tlf_dtype dtype_from_dlpack(DLDataType type) {
+    static const struct {
+        uint8_t code, bits;
+    } types[] = {
+        [TLF_F16] = {kDLFloat, 16}, [TLF_BF16] = {kDLBfloat, 16}, [TLF_F32] = {kDLFloat, 32},
+        [TLF_I32] = {kDLInt, 32},   [TLF_I64] = {kDLInt, 64},     [TLF_BOOL] = {kDLBool, 8},
+        [TLF_U8] = {kDLUInt, 8},
+    };
+    for (int i = TLF_F16; i <= TLF_U8; i++)
+        if (type.code == types[i].code && type.bits == types[i].bits && type.lanes == 1)
+            return (tlf_dtype)i;
+    return TLF_NONE;
+}
+
+static int element_bytes(int32_t dtype) {
+    static const int bytes[] = {[TLF_F16] = 2, [TLF_BF16] = 2, [TLF_F32] = 4, [TLF_I32] = 4,
+                                [TLF_I64] = 8, [TLF_BOOL] = 1, [TLF_U8] = 1};
+    return bytes[dtype];
+}
+
+/* Raises nothing: view_through_python() explains what is wrong with a tensor that this refuses. */
+static bool view_through_dlpack(PyObject *tensor, located *t) {
+    DLTensor d;
+    if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &d) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    bool on_cuda = d.device.device_type == kDLCUDA;
+    t->view.dtype = dtype_from_dlpack(d.dtype);
+    if (t->view.dtype == TLF_NONE || d.ndim > TLF_MAX_DIMS ||
+        (!on_cuda && d.device.device_type != kDLCPU))
+        return false;
+    t->backend = on_cuda ? TLF_CUDA : TLF_CPU;
+    t->device = on_cuda ? d.device.device_id : 0;
+    t->view.data = (void *)((uintptr_t)d.data + d.byte_offset);
+    t->view.ndim = d.ndim;
+    for (int i = 0; i < d.ndim; i++) {
+        t->view.shape[i] = d.shape[i];
+        t->view.strides[i] = d.strides[i];
+    }
+    return true;
+}
+
+static bool view_through_python(PyObject *tensor, const char *name, located *t) {
+    PyObject *facts = PyObject_CallMethod(torch.hooks, "describe", "sO", name, tensor);
+    PyObject *shape, *strides;
+    unsigned long long address;
+    bool ok = facts && PyArg_ParseTuple(facts, "KiiiOO", &address, &t->view.dtype, &t->backend,
+                                        &t->device, &shape, &strides);
+    if (ok) {
+        t->view.data = (void *)(uintptr_t)address;
+        t->view.ndim = (int32_t)PyTuple_Size(shape);
+        for (int i = 0; i < t->view.ndim; i++) {
+            t->view.shape[i] = PyLong_AsLongLong(PyTuple_GetItem(shape, i));
+            t->view.strides[i] = PyLong_AsLongLong(PyTuple_GetItem(strides, i));
+        }
+    }
+    Py_XDECREF(facts);
+    return ok && !PyErr_Occurred();
+}
+
+/* PyTorch leaves any value in a stride that is never stepped along. Give it the dense one. */
+static void tidy_strides(tlf_tensor *t) {
+    bool empty = false;
+    for (int i = 0; i < t->ndim; i++)
+        empty |= t->shape[i] == 0;
+    uint64_t dense = 1;
+    for (int i = t->ndim - 1; i >= 0; i--) {
+        if (empty || t->shape[i] == 1)
+            t->strides[i] = (int64_t)dense;
+        dense = (uint64_t)t->strides[i] * (uint64_t)(t->shape[i] ? t->shape[i] : 1);
+    }
+}
+
+static bool view_of(PyObject *tensor, const char *name, located *t) {
+    if (!(torch.exchange && view_through_dlpack(tensor, t)) &&
+        !view_through_python(tensor, name, t))
+        return false;
+    tidy_strides(&t->view);
+    return true;
+}
+
+static bool has_layout(const tlf_tensor *t, int needs) {
+    int last = t->ndim - 1;
+    if (last < 0)
+        return true;
+    if (needs & EITHER_MAJOR)
+        return t->strides[0] == 1 || t->strides[last] == 1;
+    if (needs & (UNIT_STRIDE | ALIGNED | CONTIGUOUS) && t->strides[last] != 1)
+        return false;
+    if (needs & ALIGNED && (uintptr_t)t->data % 16)
+        return false;
+    for (int i = 0; i < last; i++) {
+        if (needs & ALIGNED && t->strides[i] * element_bytes(t->dtype) % 16)
+            return false;
+        if (needs & CONTIGUOUS && t->strides[i] != t->strides[i + 1] * t->shape[i + 1])
+            return false;
+    }
+    return true;
+}
+
+/* An output's copy starts with its contents, since a call may leave some rows as they were. */
+static bool view_of_copy(call *c, PyObject *tensor, const char *name, int needs, located *t) {
+    const char *hook = needs & OUTPUT ? "copy_output" : "copy_input";
+    PyObject *copy = PyObject_CallMethod(torch.hooks, hook, "sO", name, tensor);
+    if (!keep(&c->held, copy))
+        return false;
+    if (needs & OUTPUT && !keep(&c->staged, PyTuple_Pack(2, tensor, copy)))
+        return false;
+    return view_of(copy, name, t);
+}
+
+static const char *device_name(char text[static 24], int32_t backend, int32_t device) {
+    snprintf(text, 24, "cuda:%d", device);
+    return backend == TLF_CUDA ? text : "cpu";
+}
+
+void call_place(call *c, const char *name, int32_t backend, int32_t device) {
+    if (!c->placed_by) {
+        c->placed_by = name;
+        c->backend = backend;
+        c->device = device;
+    } else if (backend != c->backend || device != c->device) {
+        char here[24], there[24];
+        PyErr_Format(PyExc_ValueError, "%s is on %s; expected %s, where %s is", name,
+                     device_name(here, backend, device), device_name(there, c->backend, c->device),
+                     c->placed_by);
+        c->failed = true;
+    }
+}
+
+tlf_tensor read_tensor(call *c, PyObject *object, const char *name, int needs) {
+    located t = {0};
+    if (c->failed || (object == Py_None && needs & OPTIONAL))
+        return t.view;
+    if (!PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type))
+        wrong_type(c, object, name, "a torch.Tensor");
+    else if (!needs_no_gradient(c, object, name) || !view_of(object, name, &t))
+        c->failed = true;
+    else if (!(needs & ON_HOST))
+        call_place(c, name, t.backend, t.device);
+    else if (t.backend != TLF_CPU) {
+        PyErr_Format(PyExc_ValueError, "%s is on a GPU; expected it on the CPU", name);
+        c->failed = true;
+    }
+    if (!c->failed && !has_layout(&t.view, needs))
+        c->failed = !view_of_copy(c, object, name, needs, &t);
+    return t.view;
+}
+
+/* ---------------------------------------------------------------------------------- Running */
+
+static void *current_stream(call *c) {
+    void *stream = NULL;
+    if (torch.exchange)
+        c->failed |= torch.exchange->current_work_stream(kDLCUDA, c->device, &stream) != 0;
+    else
+        stream = (void *)(intptr_t)integer_result(
+            c, PyObject_CallMethod(torch.hooks, "current_stream", "i", c->device));
+    return stream;
+}
+
+tlf_exec read_exec(call *c, PyObject *variant) {
+    tlf_exec exec = {.backend = c->backend, .device = c->device};
+    if (!c->failed && variant != Py_None &&
+        !(exec.variant = PyUnicode_AsUTF8AndSize(variant, NULL)))
+        wrong_type(c, variant, "variant", "a string or None");
+    if (c->failed)
+        return exec;
+    if (c->backend == TLF_CUDA)
+        exec.stream = current_stream(c);
+    else
+        exec.threads =
+            (int32_t)integer_result(c, PyObject_CallMethod(torch.hooks, "cpu_threads", NULL));
+    return exec;
+}
+
+/* A launch is too short to repay giving up the interpreter lock. */
+static tlf_status run_once(const call *c, const entry *op, const void *args) {
+    PyThreadState *thread = c->backend == TLF_CPU || op->blocks ? PyEval_SaveThread() : NULL;
+    tlf_status status = op->run(args);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return status;
+}
+
+/* PyTorch's allocator reuses memory in stream order, so it may be freed as soon as the launch is
+ * queued. */
+static bool attach_workspace(call *c, tlf_exec *exec, size_t bytes) {
+    PyObject *workspace = PyObject_CallMethod(torch.hooks, "workspace", "Kii",
+                                              (unsigned long long)bytes, c->backend, c->device);
+    located t = {0};
+    if (!keep(&c->held, workspace) || !view_of(workspace, "workspace", &t))
+        return false;
+    exec->workspace = t.view.data;
+    exec->workspace_bytes = bytes;
+    return true;
+}
+
+/* Many calls need no workspace, and a refused call writes nothing. So try without one, and query
+ * only after a refusal. */
+static bool run_with_workspace(call *c, const entry *op, const void *args, tlf_exec *exec) {
+    tlf_status status = run_once(c, op, args);
+    if (status == TLF_OK)
+        return true;
+    char refusal[512];
+    snprintf(refusal, sizeof refusal, "%s", tlf_last_error());
+    tlf_call_info info = {.struct_size = sizeof info};
+    if (status != TLF_INVALID_ARGUMENT || !op->query || op->query(args, &info) != TLF_OK ||
+        info.workspace_bytes == 0)
+        return raise_status(status, refusal);
+    if (!attach_workspace(c, exec, info.workspace_bytes))
+        return false;
+    status = run_once(c, op, args);
+    return status == TLF_OK || raise_status(status, tlf_last_error());
+}
+
+PyObject *call_run(call *c, const entry *op, const void *args, tlf_exec *exec) {
+    bool ok = !c->failed && run_with_workspace(c, op, args, exec);
+    if (ok && c->staged)
+        ok = succeeded(PyObject_CallMethod(torch.hooks, "write_back", "(O)", c->staged));
+    Py_CLEAR(c->held);
+    Py_CLEAR(c->staged);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}

@@ -1,0 +1,30 @@
+"""Fused attention, NVFP4 GEMM and block-sparse GEMM on PyTorch tensors, for inference.
+
+Each function runs where its tensors live, and on a GPU on PyTorch's current stream.
+"""
+
+from . import _native
+from ._attention import attention, attention_varlen, merge_attention, scaled_dot_product_attention
+from ._block_sparse import BlockSparse, bsr_matmul
+from ._blocks import prune_blocks
+from ._nvfp4 import NVFP4, quantize_nvfp4
+from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
+from ._torch import variants
+
+__version__ = _native.version()
+
+__all__ = [
+    "NVFP4",
+    "BlockSparse",
+    "attention",
+    "attention_varlen",
+    "bsr_matmul",
+    "merge_attention",
+    "nvfp4_dual_gemm",
+    "nvfp4_gemm",
+    "nvfp4_grouped_gemm",
+    "prune_blocks",
+    "quantize_nvfp4",
+    "scaled_dot_product_attention",
+    "variants",
+]

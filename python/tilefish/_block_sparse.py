@@ -1,0 +1,208 @@
+"""A planned block-sparse matrix, and its product with a dense one."""
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._blocks import (
+    Blocks,
+    Pair,
+    block_pair,
+    check_pattern,
+    grid_of,
+    narrowed,
+    rows_of,
+    summed,
+    to_blocks,
+)
+from ._torch import product_output, require
+
+_VALUE_TYPES = (torch.float16, torch.bfloat16)
+
+# Freeing a plan waits for the device, which would spoil a graph capture. Plans that die during one
+# wait here until another is freed.
+_unfreed: list[object] = []
+
+
+class BlockSparse:
+    """A block-sparse matrix with its plan. It owns a copy of the values, and serves any N.
+
+    Making one synchronises, so do it before a graph capture, and keep it as long as the graph.
+
+    Args:
+        matrix: a PyTorch matrix, sparse or dense, or a SciPy sparse one, of any size. Duplicates
+            are summed. A dense matrix keeps the blocks that are not all zero.
+        block: a side or (height, width). It is required unless `matrix` is BSR.
+        dtype: fp16 or bf16; by default the matrix's if it is one of them, else fp16. A value that
+            overflows it is an error.
+        device: by default the matrix's.
+        merge: whether the plan may store larger blocks, within 5 times the memory, if faster.
+        variant: binds the plan to a kernel from `variants("bsr_matmul", device)`.
+    """
+
+    def __init__(
+        self,
+        matrix: object,
+        block: int | Pair | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        merge: bool = True,
+        variant: str | None = None,
+    ) -> None:
+        if dtype is None:
+            own = matrix.dtype if isinstance(matrix, Tensor) else None
+            dtype = torch.bfloat16 if own == torch.bfloat16 else torch.float16
+        if dtype not in _VALUE_TYPES:
+            raise TypeError(f"dtype is {dtype}; expected float16 or bfloat16")
+        if device is None:
+            device = matrix.device if isinstance(matrix, Tensor) else "cpu"
+        shape, offsets, columns, values = to_blocks(
+            matrix, None if block is None else block_pair(block), dtype
+        )
+        values = values.to(device)
+        if values.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a BlockSparse cannot be made during a graph capture")
+
+        self._shape = torch.Size(shape)
+        self._block = values.shape[1], values.shape[2]
+        self._dtype = dtype
+        self._device = values.device
+        self._row_offsets = offsets.clone()
+        self._col_indices = columns.clone()
+        self._plan = _native.bsr_create(*shape, offsets, columns, values, merge, variant)
+        facts = _native.bsr_describe(self._plan)
+        self._stored_block, self._stored_blocks, self._nbytes, self._merged = facts
+        self._check_duplicate_sums(values)
+
+    def _places(self, row_offsets: Tensor, col_indices: Tensor) -> Tensor:
+        """Each block's row-major position in the grid of blocks."""
+        columns = grid_of((self._shape[0], self._shape[1]), self._block)[1]
+        return rows_of(row_offsets) * columns + col_indices
+
+    def _check_duplicate_sums(self, values: Tensor) -> None:
+        places = self._places(self._row_offsets, self._col_indices)
+        _, owners, counts = torch.unique(places, return_inverse=True, return_counts=True)
+        repeated = counts[owners] > 1
+        if repeated.any():
+            narrowed(summed(places[repeated], values[repeated.to(self._device)])[1], self._dtype)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def block(self) -> Pair:
+        """(height, width) of the pattern's blocks."""
+        return self._block
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks in the pattern."""
+        return len(self._col_indices)
+
+    @property
+    def row_offsets(self) -> Tensor:
+        """Where each block row starts in `col_indices`; a copy, on the CPU."""
+        return self._row_offsets.clone()
+
+    @property
+    def col_indices(self) -> Tensor:
+        """Each block's column, in the order that `update` takes; a copy, on the CPU."""
+        return self._col_indices.clone()
+
+    @property
+    def stored_block(self) -> Pair:
+        """(height, width) of the blocks that the plan stores, which may not be the pattern's."""
+        return self._stored_block
+
+    @property
+    def stored_blocks(self) -> int:
+        return self._stored_blocks
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the plan holds on its device."""
+        return self._nbytes
+
+    @property
+    def merged(self) -> bool:
+        """Whether the plan merged blocks for speed."""
+        return self._merged
+
+    def update(self, values: object, *, variant: str | None = None) -> None:
+        """Replaces the values and keeps the pattern and the plan.
+
+        `values` is either [blocks, height, width] on this device, in the order of `col_indices`, or
+        a matrix as the constructor takes, with nothing outside the pattern. Blocks that already
+        have this matrix's type are used unchecked, so that the call can be captured in a graph.
+        """
+        if isinstance(values, Tensor) and values.layout == torch.strided and values.dim() == 3:
+            blocks = narrowed(values, self._dtype)
+        else:
+            blocks = self._in_pattern(to_blocks(values, self._block, self._dtype))
+        _native.bsr_update(self._plan, blocks, variant)
+
+    def _in_pattern(self, matrix: Blocks) -> Tensor:
+        if matrix.shape != self._shape:
+            raise ValueError(f"values has shape {list(matrix.shape)}; expected {list(self._shape)}")
+        check_pattern(matrix, self._block)
+        places, values = self._places(matrix.row_offsets, matrix.col_indices), matrix.values
+        if (places.diff() <= 0).any():
+            places, values = summed(places, values)
+        own, order = self._places(self._row_offsets, self._col_indices).sort(stable=True)
+        outside = places[~torch.isin(places, own)]
+        if len(outside):
+            where = divmod(int(outside[0]), grid_of(matrix.shape, self._block)[1])
+            raise ValueError(f"values has block {where}; expected only those of the pattern")
+        blocks = torch.zeros(len(own), *self._block, dtype=self._dtype, device=self._device)
+        slots = order[torch.searchsorted(own, places)].to(self._device)
+        blocks[slots] = narrowed(values, self._dtype).to(self._device)
+        return blocks
+
+    def __reduce__(self) -> str:
+        raise TypeError("a BlockSparse cannot be pickled or copied; keep the matrix it came from")
+
+    def __del__(self) -> None:
+        # Module globals may be gone while the interpreter shuts down.
+        if torch is not None and hasattr(self, "_plan") and self._device.type == "cuda":
+            _unfreed.append(self._plan)
+            if not torch.cuda.is_current_stream_capturing():
+                _unfreed.clear()
+
+    def __repr__(self) -> str:
+        return (
+            f"BlockSparse(shape={list(self._shape)}, block={self._block}, blocks={self.blocks}, "
+            f"dtype={self._dtype}, device='{self._device}')"
+        )
+
+
+def bsr_matmul(
+    a: BlockSparse,
+    b: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    variant: str | None = None,
+) -> Tensor:
+    """a @ b for a dense b [K, N] of a's type, summed in fp32.
+
+    b and `out` may each be row- or column-major, so `bsr_matmul(w, x.T, out=y.T)` is y = x @ w.T
+    with no copy. `out_dtype` is fp16, bf16 or fp32; by default out's type, else a's.
+    """
+    require("a", a, BlockSparse)
+    if isinstance(b, BlockSparse):
+        raise NotImplementedError("b is a BlockSparse; expected a dense matrix")
+    if require("b", b, Tensor).dim() != 2:
+        raise ValueError(f"b has shape {list(b.shape)}; expected [{a.shape[1]}, N]")
+    out = product_output(out, out_dtype, (a._shape[0], b.shape[1]), a._dtype, a._device)
+    _native.bsr_matmul(a._plan, b, out, variant)
+    return out

@@ -1,0 +1,139 @@
+"""What the extension needs from PyTorch, and the checks that all operators share.
+
+The extension calls `describe`, `current_stream`, `cpu_threads`, `workspace`, `copy_input`,
+`copy_output`, `write_back` and `refuse_gradient` by name.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+
+from . import _native
+
+T = TypeVar("T")
+
+# The enumerations of tilefish.h.
+_BACKENDS = {"cpu": 0, "cuda": 1}
+_OPERATORS = {"attention": 0, "nvfp4_gemm": 1, "bsr_matmul": 2}
+_DTYPES = {
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    torch.float32: 3,
+    torch.int32: 4,
+    torch.int64: 5,
+    torch.bool: 6,
+    torch.uint8: 7,
+}
+_MAX_DIMS = 5
+
+EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+
+cpu_threads = torch.get_num_threads
+
+
+def describe(name: str, x: Tensor) -> tuple[int, int, int, int, tuple[int, ...], tuple[int, ...]]:
+    """A tensor's view, where DLPack gives none: PyTorch is too old, or the tensor is unusable."""
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is sparse or nested; expected a plain strided tensor")
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"{name} has type {x.dtype}, which no operator takes")
+    if x.dim() > _MAX_DIMS:
+        raise ValueError(f"{name} has {x.dim()} dimensions; expected at most {_MAX_DIMS}")
+    device = x.device
+    backend = backend_of(name, device)
+    return x.data_ptr(), _DTYPES[x.dtype], backend, device.index or 0, x.shape, x.stride()
+
+
+def backend_of(name: str, device: torch.device) -> int:
+    # PyTorch's ROCm builds call their GPUs "cuda" too.
+    if device.type not in _BACKENDS or (device.type == "cuda" and torch.version.hip):
+        raise NotImplementedError(f"{name} is on {device}; expected the CPU or an NVIDIA GPU")
+    return _BACKENDS[device.type]
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def workspace(size: int, backend: int, device: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device if backend else "cpu")
+
+
+def copy_input(name: str, x: Tensor) -> Tensor:
+    # Unlike contiguous(), this also cures a misaligned pointer.
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def copy_output(name: str, x: Tensor) -> Tensor:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{name} has strides {x.stride()}, so it may overlap itself")
+        reach += stride * (size - 1)
+    return copy_input(name, x)
+
+
+def write_back(staged: list[tuple[Tensor, Tensor]]) -> None:
+    for out, copy in staged:
+        out.copy_(copy)
+
+
+def refuse_gradient(name: str, x: Tensor) -> None:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} requires a gradient, and Tilefish has no backward pass; "
+            "use torch.no_grad(), torch.inference_mode() or detach()"
+        )
+    if x.layout == torch.strided and forward_ad.unpack_dual(x).tangent is not None:
+        raise NotImplementedError(f"{name} carries a forward-mode gradient, which Tilefish lacks")
+
+
+def require(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected {kind.__name__}")
+    return value
+
+
+def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+    return choices[value]
+
+
+def overwritten(out: Tensor) -> Tensor:
+    """Tells autograd that `out` changes, so a backward pass that saved it fails and is not wrong."""
+    increment_version(require("out", out, Tensor))
+    return out
+
+
+def product_output(
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    shape: Sequence[int],
+    default_dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    """The tensor that a GEMM writes: the caller's, or a new one."""
+    if out is None:
+        return torch.empty(shape, dtype=out_dtype or default_dtype, device=device)
+    if overwritten(out).shape != shape:
+        raise ValueError(f"out has shape {list(out.shape)}; expected {list(shape)}")
+    if out_dtype is not None and out.dtype != out_dtype:
+        raise ValueError(f"out has type {out.dtype}; expected out_dtype, {out_dtype}")
+    return out
+
+
+def variants(operator: str, device: torch.device | str = "cpu") -> list[str]:
+    """The kernels that `device` can run for "attention", "nvfp4_gemm" or "bsr_matmul"."""
+    device = torch.device(device)
+    backend = backend_of("device", device)
+    index = torch.cuda.current_device() if backend and device.index is None else device.index
+    return _native.variants(choose("operator", operator, _OPERATORS), backend, index or 0)
+
+
+_native.setup(sys.modules[__name__], EXCHANGE_API)

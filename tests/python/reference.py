@@ -1,0 +1,199 @@
+"""The operators in plain fp64 PyTorch, random inputs for them, and the tests' error bounds.
+
+Everything here runs on its inputs' device.
+"""
+
+import math
+
+import torch
+
+import tilefish
+
+NAN = float("nan")
+INF = float("inf")
+
+
+def randn(device, dtype, *shape):
+    return torch.randn(shape, device=device, dtype=dtype)
+
+
+def ints(device, values):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def assert_within(got, want, bound):
+    """Every element lies within `bound` of `want`. NaN never does."""
+    assert got.shape == want.shape
+    error = (got.double() - want).abs()
+    misses = ~(error <= bound)
+    assert not misses.any(), (
+        f"{int(misses.sum())} of {misses.numel()} elements miss, the first at "
+        f"{misses.nonzero()[0].tolist()}; the largest error is {error.max().item():.3g}"
+    )
+
+
+def assert_product(got, want, magnitude):
+    """Allows one rounding of the output, and fp32's errors on the sum of magnitudes."""
+    info = torch.finfo(got.dtype)
+    assert_within(got, want, info.eps * (want.abs() / 2 + info.tiny) + 4e-6 * magnitude)
+
+
+# Attention
+
+
+def qkv(device, dtype, batch=2, seq_q=70, seq_k=150, heads=4, kv_heads=2, dim=64):
+    q = randn(device, dtype, batch, seq_q, heads, dim)
+    k, v = randn(device, dtype, 2, batch, seq_k, kv_heads, dim)
+    return q, k, v
+
+
+def attention(
+    q, k, v, *, causal=False, scale=None, window=(-1, -1), softcap=0.0, sinks=None, mask=None,
+    kv_lengths=None, top_left=False, work=torch.float64,
+):  # fmt: skip
+    """(out, lse), computed in the type `work`."""
+    batch, seq_q, heads, dim = q.shape
+    seq_k = k.shape[1]
+    keys = torch.arange(seq_k, device=q.device)
+    lengths = keys.new_full((batch,), seq_k) if kv_lengths is None else kv_lengths.clamp(0, seq_k)
+    lengths = lengths.view(batch, 1, 1, 1)
+    visible = keys < lengths
+    q, k, v = (x.to(work).transpose(1, 2) for x in (q, k, v))
+    k, v = (x.where(visible.mT, 0).repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+
+    logits = q @ k.mT * (dim**-0.5 if scale is None else scale)
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    position = torch.arange(seq_q, device=q.device)[:, None] + (0 if top_left else lengths - seq_q)
+    if causal:
+        visible = visible & (keys <= position)
+    if window[0] >= 0:
+        visible = visible & (keys >= position - window[0])
+    if window[1] >= 0:
+        visible = visible & (keys <= position + window[1])
+    if mask is not None and mask.dtype == torch.bool:
+        visible = visible & mask
+    elif mask is not None:
+        logits = logits + mask.to(work)
+
+    sinks = q.new_full((heads,), -INF) if sinks is None else sinks.to(work)
+    sinks = sinks.view(heads, 1, 1).expand(batch, heads, seq_q, 1)
+    logits = torch.cat([logits.where(visible, -INF), sinks], -1)
+    weights = logits.softmax(-1).nan_to_num(0)
+    # The largest weight is exp(peak - lse). On a GPU this takes fewer kinds of kernel to load.
+    peak = logits.amax(-1)
+    lse = (peak - weights.amax(-1).log()).where(peak > -INF, -INF)
+    return (weights[..., :seq_k] @ v).transpose(1, 2), lse
+
+
+def assert_attention(out, want, lse=None, want_lse=None):
+    """For standard-normal values: the roundings of the weights and of the output."""
+    eps = torch.finfo(out.dtype).eps
+    assert_within(out, want, eps * (1.5 + want.abs()))
+    if lse is not None:
+        assert lse.dtype == torch.float32
+        assert torch.equal(lse == -INF, want_lse == -INF)
+        assert_within(lse.clamp(min=-1e9), want_lse.clamp(min=-1e9), 2e-3)
+
+
+def check_attention(q, k, v, variant=None, **options):
+    out, lse = tilefish.attention(q, k, v, return_lse=True, variant=variant, **options)
+    want, want_lse = attention(q, k, v, **options)
+    assert out.dtype == q.dtype
+    assert_attention(out, want, lse, want_lse)
+    return out, lse
+
+
+def paged(k, v, page_size):
+    """k and v in shuffled pages, among unused pages of NaN, and their block table."""
+    batch, seq_k = k.shape[:2]
+    used = batch * seq_k // page_size
+    table = torch.randperm(used + 2)[:used].to(k.device)
+    pools = k.new_full((2, used + 2, page_size, *k.shape[2:]), NAN)
+    pools[:, table] = torch.stack([k, v]).view(2, used, page_size, *k.shape[2:])
+    return pools[0], pools[1], table.view(batch, -1).int()
+
+
+# NVFP4
+
+MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+E2M1 = torch.tensor(MAGNITUDES + [-float(x) for x in MAGNITUDES], dtype=torch.float64)
+E4M3 = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).double()
+
+
+def random_bytes(device, *shape, low=0, high=256):
+    return torch.randint(low, high, shape, device=device, dtype=torch.uint8)
+
+
+def decode(data, scales, global_scale=1.0):
+    """fp64 values from the plain layout."""
+    data = data.int()
+    codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    scales = E4M3.to(data.device)[scales.int()].repeat_interleave(16, -1)
+    global_scale = torch.as_tensor(global_scale, dtype=torch.float32).to(data.device).double()
+    if global_scale.numel() > 1:
+        global_scale = global_scale.view(*data.shape[:-2], 1, 1)
+    return E2M1.to(data.device)[codes] * scales * global_scale
+
+
+def blocked(scales):
+    """Plain scales [..., rows, K/16] in cuBLAS's tiles, as [..., bytes]."""
+    rows, blocks = scales.shape[-2:]
+    r, j = torch.arange(rows)[:, None], torch.arange(blocks)
+    across, down = math.ceil(blocks / 4), math.ceil(rows / 128)
+    offsets = (r // 128 * across + j // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + j % 4
+    tiles = scales.new_zeros(*scales.shape[:-2], down * across * 512)
+    tiles[..., offsets.flatten().to(scales.device)] = scales.flatten(-2)
+    return tiles
+
+
+def random_nvfp4(device, *shape, global_scale=0.25, layout="plain"):
+    """An NVFP4 with every code and scales from 1/16 to 2, and its values in fp64."""
+    data = random_bytes(device, *shape[:-1], shape[-1] // 2)
+    scales = random_bytes(device, *shape[:-1], shape[-1] // 16, low=0x18, high=0x41)
+    if layout == "blocked":
+        x = tilefish.NVFP4(data, blocked(scales), global_scale, scale_layout="blocked")
+    else:
+        x = tilefish.NVFP4(data, scales, global_scale)
+    return x.prepack() if layout == "prepacked" else x, decode(data, scales, global_scale)
+
+
+def product(a, b):
+    """a @ b.T and the same over magnitudes."""
+    a, b = a.double(), b.double()
+    return a @ b.mT, a.abs() @ b.abs().mT
+
+
+def gated(a, b1, b2, activation="silu"):
+    """The gated product, and how far its two sums' magnitudes can move it."""
+    (gate, gate_size), (up, up_size) = product(a, b1), product(a, b2)
+    cubic = math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
+    gate = gate * torch.sigmoid(gate if activation == "silu" else cubic)
+    return gate * up, 1.2 * gate_size * up.abs() + gate.abs() * up_size
+
+
+def grouped(a, ends, multiply):
+    """`multiply(rows, group)` for each group, and zeros past the last."""
+    starts = [0, *ends[:-1]]
+    parts = [multiply(a[s:e], g) for g, (s, e) in enumerate(zip(starts, ends, strict=True))]
+    rest = parts[0][0].new_zeros(len(a) - ends[-1], parts[0][0].shape[1])
+    return tuple(torch.cat([*pieces, rest]) for pieces in zip(*parts, strict=True))
+
+
+# Block-sparse
+
+
+def block_sparse(device, dtype, rows, cols, block, density=0.4):
+    """A dense tensor in which random blocks are zero."""
+    height, width = block
+    kept = torch.rand(math.ceil(rows / height), math.ceil(cols / width)) < density
+    kept[-1, -1] = True
+    mask = kept.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
+    return randn(device, dtype, rows, cols).where(mask.to(device), 0)
+
+
+def check_bsr(a, dense, n=40, **options):
+    b = randn(a.device, a.dtype, dense.shape[1], n)
+    out = tilefish.bsr_matmul(a, b, **options)
+    assert_product(out, *product(dense.to(a.device), b.T))
+    return out

@@ -1,0 +1,236 @@
+"""BlockSparse, bsr_matmul and prune_blocks."""
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reference import NAN, assert_product, block_sparse, check_bsr, product, randn
+from tilefish import BlockSparse, bsr_matmul, prune_blocks
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def bsr(offsets, columns, values, shape, index_type=torch.int32):
+    indices = (torch.tensor(x, dtype=index_type, device=values.device) for x in (offsets, columns))
+    return torch.sparse_bsr_tensor(*indices, values, shape, check_invariants=False)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("block", [(16, 16), (32, 32), (64, 64), (128, 128), (256, 32), (5, 3)])
+def test_block_sizes(device, dtype, block, merge):
+    dense = block_sparse(device, dtype, 520, 390, block)
+    a = BlockSparse(dense, block, merge=merge)
+    assert (a.shape, a.block, a.dtype, a.device) == (dense.shape, block, dtype, dense.device)
+    assert merge or not a.merged
+    assert a.nbytes >= 2 * a.stored_blocks * a.stored_block[0] * a.stored_block[1] > 0
+    assert check_bsr(a, dense, 264).dtype == dtype
+
+
+@given(
+    shape=st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    block=st.tuples(st.integers(1, 130), st.integers(1, 130)),
+    n=st.integers(0, 300),
+    sparse_input=st.booleans(),
+)
+def test_any_shape(device, shape, block, n, sparse_input):
+    torch.manual_seed(0)
+    dense = block_sparse("cpu", F16, *shape, block)
+    a = BlockSparse(dense.to_sparse_csr() if sparse_input else dense, block, device=device)
+    check_bsr(a, dense, n)
+
+
+@pytest.mark.parametrize("out_dtype", [F16, BF16, F32])
+@pytest.mark.parametrize("n", [1, 7, 1000])
+def test_narrow_and_odd_widths(device, n, out_dtype):
+    dense = block_sparse(device, F16, 64, 48, (16, 16))
+    assert check_bsr(BlockSparse(dense, 16), dense, n, out_dtype=out_dtype).dtype == out_dtype
+
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.T.contiguous().T,
+    "neither": lambda x: torch.stack([x, x], -1)[..., 0],
+}
+
+
+@pytest.mark.parametrize("out_layout", LAYOUTS)
+@pytest.mark.parametrize("b_layout", LAYOUTS)
+def test_layouts(device, b_layout, out_layout):
+    dense, b = block_sparse(device, F16, 192, 128, (64, 64)), randn(device, F16, 128, 72)
+    out = LAYOUTS[out_layout](b.new_full((192, 72), NAN))
+    assert bsr_matmul(BlockSparse(dense, 64), LAYOUTS[b_layout](b), out=out) is out
+    assert_product(out, *product(dense, b.T))
+
+
+FORMATS = {
+    "fp64 dense": lambda x: x.double(),
+    "csr": lambda x: x.to_sparse_csr(),
+    "csc": lambda x: x.to_sparse_csc(),
+    "coo": lambda x: x.to_sparse_coo(),
+    "bsr": lambda x: x.to_sparse_bsr((16, 16)),
+    "bsr of other blocks": lambda x: x.to_sparse_bsr((8, 4)),
+    "scipy csr": lambda x: scipy.sparse.csr_array(x.numpy()),
+    "scipy csc": lambda x: scipy.sparse.csc_matrix(x.numpy()),
+    "scipy lil": lambda x: scipy.sparse.lil_array(x.numpy()),
+    "scipy bsr": lambda x: scipy.sparse.bsr_array(x.numpy(), blocksize=(16, 16)),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_input_formats_and_update_from_them(device, name):
+    dense = block_sparse("cpu", F16, 64, 96, (16, 16)).float()
+    a = BlockSparse(FORMATS[name](dense), 16, device=device)
+    want = dense.to_sparse_bsr((16, 16))
+    assert a.row_offsets.tolist() == want.crow_indices().tolist()
+    assert a.col_indices.tolist() == want.col_indices().tolist()
+    check_bsr(a, dense)
+    dense[-16:, -16:] = 0
+    a.update(FORMATS[name](-2 * dense))
+    check_bsr(a, -2 * dense)
+
+
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_unsorted_duplicate_columns_and_an_empty_row(device, dtype, index_type):
+    def dense_of(values):
+        dense = values.new_zeros(32, 48)
+        dense[:16, :16], dense[:16, 32:] = values[1], values[0] + values[2]
+        return dense
+
+    # Small integers, whose sums need no rounding.
+    values, later = (8 * randn(device, dtype, 2, 3, 16, 16)).round()
+    a = BlockSparse(bsr([0, 3, 3], [2, 0, 2], values, (32, 48), index_type))
+    assert (check_bsr(a, dense_of(values))[16:] == 0).all()
+    a.update(later)
+    check_bsr(a, dense_of(later))
+    a.update(dense_of(values))
+    check_bsr(a, dense_of(values))
+
+
+def test_duplicate_entries_are_summed_before_rounding(device):
+    entries = scipy.sparse.coo_array(([1e5, 3.0, -99999.0], ([1, 0, 1], [2, 0, 2])), shape=(2, 3))
+    check_bsr(BlockSparse(entries, 16, device=device), torch.tensor([[3, 0, 0], [0, 0, 1]]))
+
+
+@pytest.mark.parametrize("shape", [(40, 24), (0, 24), (40, 0)])
+def test_no_blocks(device, shape):
+    dense = torch.zeros(shape, device=device)
+    a = BlockSparse(dense, 16)
+    assert a.blocks == 0
+    check_bsr(a, dense)
+
+
+def test_a_sparse_input_is_never_made_dense(device):
+    size = 10**6 + 1
+    rows, cols = np.array([0, 77777, size - 1]), np.array([size - 1, 5, 123456])
+    matrix = scipy.sparse.csr_array(([1.0, 2.0, 4.0], (rows, cols)), shape=(size, size))
+    a = BlockSparse(matrix, 16, device=device)
+    b = randn(device, F16, size, 1)
+    assert a.blocks == 3
+    want = torch.from_numpy(matrix @ b.cpu().double().numpy())
+    assert torch.equal(bsr_matmul(a, b).cpu().double(), want)
+
+
+@pytest.mark.cuda
+def test_int32_indices_with_more_than_two_to_the_31_values():
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("it needs 24 GB of free GPU memory")
+    rows, cols = 1025, 128
+    values = randn("cuda", F16, rows * cols, 128, 128)
+    offsets = torch.arange(rows + 1, dtype=torch.int32) * cols
+    columns = torch.arange(cols, dtype=torch.int32).repeat(rows)
+    matrix = torch.sparse_bsr_tensor(
+        offsets.cuda(), columns.cuda(), values, (rows * 128, cols * 128), check_invariants=False
+    )
+    b = randn("cuda", F16, cols * 128, 8)
+    out = bsr_matmul(BlockSparse(matrix), b)
+    for part, got in zip(values.split(25 * cols), out.split(25 * 128), strict=True):
+        dense = part.view(25, cols, 128, 128).transpose(1, 2).reshape(25 * 128, -1)
+        assert_product(got, *product(dense, b.T))
+
+
+@pytest.mark.parametrize("block", [None, 32])
+@pytest.mark.parametrize(
+    ("offsets", "columns", "place"),
+    [
+        ([0, 1, 2, 3], [0, 3, 1], r"col_indices\[1\]"),
+        ([0, 1, 2, 3], [0, 1, -1], r"col_indices\[2\]"),
+        ([0, 2, 1, 3], [0, 1, 2], r"row_offsets\[2\]"),
+        ([0, 1, 2, 4], [0, 1, 2], r"row_offsets\[3\]"),
+    ],
+)
+def test_bad_indices_are_refused_by_position(device, offsets, columns, place, block):
+    matrix = bsr(offsets, columns, randn("cpu", F16, 3, 16, 16), (48, 48))
+    with pytest.raises(ValueError, match=place):
+        BlockSparse(matrix, block, device=device)
+
+
+def test_overflow_is_an_error(device):
+    dense = torch.full((16, 16), 2.0**17, device=device)
+    twice = bsr([0, 2], [0, 0], torch.full((2, 16, 16), 4e4, dtype=F16, device=device), (16, 16))
+    for matrix in (dense, dense.cpu().to_sparse_csr(), twice):
+        with pytest.raises(ValueError, match=r"overflows torch\.float16"):
+            BlockSparse(matrix, 16, device=device)
+    with pytest.raises(ValueError, match=r"overflows torch\.float16"):
+        BlockSparse(dense / 4, 16).update(dense[None])
+    check_bsr(BlockSparse(dense, 16, dtype=BF16), dense)
+
+
+def test_refusals(device):
+    dense = torch.eye(32, dtype=F16).to(device)
+    a = BlockSparse(dense, 16)
+    with pytest.raises(ValueError, match="block is None"):
+        BlockSparse(dense)
+    with pytest.raises(ValueError, match="block is 0"):
+        BlockSparse(dense, 0)
+    with pytest.raises(TypeError, match="dtype"):
+        BlockSparse(dense, 16, dtype=F32)
+    with pytest.raises(TypeError, match="complex"):
+        BlockSparse(scipy.sparse.csr_array([[1j]]), 16)
+    with pytest.raises(TypeError, match="list"):
+        BlockSparse([[1.0]], 16)
+    with pytest.raises(NotImplementedError, match="b is a BlockSparse"):
+        bsr_matmul(a, a)
+    with pytest.raises(ValueError, match=r"\bb\b"):
+        bsr_matmul(a, dense[1:])
+    with pytest.raises(ValueError, match=r"block \(0, 1\)"):
+        a.update(torch.ones_like(dense))
+    with pytest.raises(ValueError, match="values"):
+        a.update(dense.view(4, 16, 16))
+    check_bsr(a, dense)
+
+
+@pytest.mark.parametrize(("sparsity", "kept"), [(0, 20), (0.78, 4), (1, 0)])
+def test_prune_keeps_the_largest_blocks(device, sparsity, kept):
+    weight = randn(device, F16, 60, 40)
+    blocks = [(slice(r, r + 16), slice(c, c + 8)) for r in (0, 16, 32, 48) for c in range(0, 40, 8)]
+    original = weight.cpu().double()
+    want = torch.zeros_like(original)
+    for block in sorted(blocks, key=lambda block: -original[block].norm())[:kept]:
+        want[block] = original[block]
+    pruned = prune_blocks(weight, (16, 8), sparsity)
+    assert torch.equal(pruned.cpu().double(), want)
+    assert torch.equal(weight.cpu().double(), original)
+    assert BlockSparse(pruned, (16, 8)).blocks == kept
+
+
+@pytest.mark.parametrize("sparsity", [-0.1, 78, NAN])
+def test_prune_refuses_a_bad_sparsity(sparsity):
+    with pytest.raises(ValueError, match="sparsity"):
+        prune_blocks(torch.ones(4, 4), 2, sparsity)
+
+
+def test_matrix_market_samples(device, samples):
+    paths = sorted(samples.glob("mtx/*.mtx"))
+    assert paths
+    for path in paths:
+        matrix, dtype = scipy.io.mmread(path), F16
+        if path.stem == "skew_int32":
+            with pytest.raises(ValueError, match="overflows"):
+                BlockSparse(matrix, 32, device=device)
+            dtype = BF16
+        dense = torch.from_numpy(matrix.toarray()).to(dtype)
+        check_bsr(BlockSparse(matrix, 32, dtype=dtype, device=device), dense)

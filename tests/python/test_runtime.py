@@ -1,0 +1,231 @@
+"""What all operators share: gradients, devices, threads, streams, graphs and variants."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import reference as ref
+import tilefish
+from reference import ints, randn
+from tilefish import _native, _torch
+
+F16 = torch.float16
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(params=["dlpack", "fallback"])
+def tensor_path(request):
+    """Both ways of reading tensors and streams. PyTorch before 2.10 has only the fallback."""
+    if request.param == "fallback":
+        _native.setup(_torch, None)
+    elif _torch.EXCHANGE_API is None:
+        pytest.skip("this PyTorch lacks DLPack's C exchange API")
+    yield request.param
+    _native.setup(_torch, _torch.EXCHANGE_API)
+
+
+def make_operator(name, device):
+    """An input `x`, `run(x, **options)`, and `check(out, x)` against fp64."""
+    if name == "attention":
+        x, k, v = ref.qkv(device, F16, 1, 2, 2000)
+        return SimpleNamespace(
+            x=x,
+            run=lambda x, **options: tilefish.attention(x, k, v, **options),
+            check=lambda out, x: ref.assert_attention(out, ref.attention(x, k, v)[0]),
+        )
+    if name == "nvfp4_gemm":
+        weight, values = ref.random_nvfp4(device, 128, 2048)
+        return SimpleNamespace(
+            x=randn(device, F16, 16, 2048),
+            run=lambda x, **options: tilefish.nvfp4_gemm(x, weight, **options),
+            check=lambda out, x: ref.assert_product(out, *ref.product(x, values)),
+        )
+    dense = ref.block_sparse(device, F16, 256, 512, (128, 128))
+    plan = tilefish.BlockSparse(dense, 128)
+    return SimpleNamespace(
+        x=randn(device, F16, 512, 64),
+        run=lambda x, **options: tilefish.bsr_matmul(plan, x, **options),
+        check=lambda out, x: ref.assert_product(out, *ref.product(dense, x.T)),
+    )
+
+
+@pytest.fixture(params=["attention", "nvfp4_gemm", "bsr_matmul"])
+def operator(request):
+    return request.param
+
+
+def test_both_tensor_paths(device, operator, tensor_path, monkeypatch):
+    op, described, describe = make_operator(operator, device), [], _torch.describe
+    monkeypatch.setattr(_torch, "describe", lambda *args: described.append(1) or describe(*args))
+    op.check(op.run(op.x), op.x)
+    assert bool(described) == (tensor_path == "fallback")
+
+
+def test_unusable_tensors(tensor_path):
+    q, k, v = ref.qkv("cpu", F16)
+    with pytest.raises(TypeError, match="k is of type"):
+        tilefish.attention(q, k.numpy(), v)
+    with pytest.raises(TypeError, match="k is sparse"):
+        tilefish.attention(q, k.to_sparse(), v)
+    with pytest.raises(TypeError, match=r"k has type torch\.int8"):
+        tilefish.attention(q, k.to(torch.int8), v)
+    with pytest.raises(ValueError, match="k has 6 dimensions"):
+        tilefish.attention(q, k[None, None], v)
+    with pytest.raises(NotImplementedError, match="k is on meta"):
+        tilefish.attention(q, k.to("meta"), v)
+
+
+def test_variants(device, operator):
+    op, ran = make_operator(operator, device), 0
+    for variant in tilefish.variants(operator, device):
+        try:
+            out = op.run(op.x, variant=variant)
+        except NotImplementedError:  # it serves other shapes
+            continue
+        op.check(out, op.x)
+        ran += 1
+    assert ran
+    with pytest.raises(ValueError, match="no_such_kernel"):
+        op.run(op.x, variant="no_such_kernel")
+
+
+def test_gradients_raise(operator):
+    op = make_operator(operator, "cpu")
+    leaf = op.x.clone().requires_grad_()
+    with pytest.raises(NotImplementedError, match="requires a gradient"):
+        op.run(leaf)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        op.run(forward_ad.make_dual(op.x, op.x))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            op.check(op.run(leaf, out=op.run(leaf)), op.x)
+
+
+def test_weights_that_need_gradients_raise():
+    weight = torch.nn.Parameter(torch.ones(16, 16))
+    with pytest.raises(NotImplementedError, match="requires a gradient"):
+        tilefish.quantize_nvfp4(weight)
+    with pytest.raises(NotImplementedError, match="requires a gradient"):
+        tilefish.BlockSparse(weight, 16)
+    with pytest.raises(NotImplementedError, match="scale requires a gradient"):
+        tilefish.attention(*ref.qkv("cpu", F16), scale=weight[0, 0])
+
+
+def test_autograd_sees_a_write_to_out(operator):
+    op = make_operator(operator, "cpu")
+    out = op.run(op.x)
+    loss = (out * torch.ones(1, requires_grad=True)).sum()
+    op.run(op.x, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_threads_give_the_same_bits(device, operator):
+    op = make_operator(operator, device)
+    want = op.run(op.x)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(out, want) for out in pool.map(op.run, [op.x] * 8))
+
+
+@pytest.mark.cuda
+def test_mixed_devices_are_refused(operator, tensor_path):
+    for here, there in (("cpu", "cuda"), ("cuda", "cpu")):
+        op = make_operator(operator, here)
+        with pytest.raises(ValueError, match=r"is on (cpu|cuda:0); expected (cpu|cuda:0)"):
+            op.run(op.x.to(there))
+
+
+@pytest.mark.cuda
+def test_runs_on_the_current_stream(operator, tensor_path):
+    op = make_operator(operator, "cuda")
+    x, out = torch.zeros_like(op.x), op.run(op.x)
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        # A launch on any other stream would read x before this delayed copy.
+        torch.cuda._sleep(20_000_000)
+        x.copy_(op.x)
+        op.run(x, out=out)
+    stream.synchronize()
+    op.check(out, op.x)
+
+
+def captured(function):
+    """A graph of `function`, and its result. torch.cuda.graph() would first collect garbage."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            result = function()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph, result
+
+
+@pytest.mark.cuda
+def test_graph_replay_with_new_input(operator, tensor_path):
+    op = make_operator(operator, "cuda")
+    graph, out = captured(lambda: op.run(op.x))
+    for _ in range(2):
+        op.x.normal_()
+        graph.replay()
+        op.check(out, op.x)
+
+
+@pytest.mark.cuda
+def test_graph_replay_with_new_lengths():
+    q, k, v = ref.qkv("cuda", F16, 2, 1, 2048, 8, 2, 128)
+    k_pages, v_pages, table = ref.paged(k, v, 16)
+    lengths = ints("cuda", [1, 1])
+    options = {"causal": True, "kv_lengths": lengths}
+    graph, out = captured(
+        lambda: tilefish.attention(q, k_pages, v_pages, block_table=table, **options)
+    )
+    for new in ([2048, 17], [0, 1000]):
+        lengths.copy_(ints("cuda", new))
+        graph.replay()
+        ref.assert_attention(out, ref.attention(q, k, v, **options)[0])
+
+
+@pytest.mark.cuda
+def test_graph_replay_with_new_group_sizes():
+    a, ends = randn("cuda", F16, 200, 128), ints("cuda", [0, 0, 0])
+    b, w = ref.random_nvfp4("cuda", 3, 96, 128)
+    graph, out = captured(lambda: tilefish.nvfp4_grouped_gemm(a, b, ends))
+    for new in ([150, 150, 200], [0, 3, 133]):
+        ends.copy_(ints("cuda", new))
+        graph.replay()
+        ref.assert_product(out, *ref.grouped(a, new, lambda rows, g: ref.product(rows, w[g])))
+
+
+@pytest.mark.cuda
+def test_graph_that_quantises_updates_and_drops_a_plan():
+    x, b = randn("cuda", F16, 64, 64), randn("cuda", F16, 64, 8)
+    plan, doomed = tilefish.BlockSparse(x, 64), [tilefish.BlockSparse(x, 64)]
+
+    def step():
+        doomed.clear()
+        plan.update(tilefish.quantize_nvfp4(x).dequantize(F16)[None])
+        return tilefish.bsr_matmul(plan, b)
+
+    graph, out = captured(step)
+    x.normal_()
+    graph.replay()
+    ref.assert_product(out, *ref.product(tilefish.quantize_nvfp4(x).dequantize(F16), b.T))
+
+
+def test_version_is_that_of_the_distribution():
+    assert f'version = "{tilefish.__version__}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_documented_examples():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    assert examples
+    exec("\n".join(examples), {})
