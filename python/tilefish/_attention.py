@@ -5,6 +5,7 @@ These functions allocate results and leave the checks to the library, to keep an
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Literal, TypedDict, overload
 
 import torch
@@ -216,11 +217,10 @@ def scaled_dot_product_attention(
 
 
 def _broadcast(name: str, own: Sequence[int], batch: Sequence[int], grow: bool) -> tuple[int, ...]:
-    try:
-        joined = tuple(torch.broadcast_shapes(own, batch))
-    except RuntimeError:
-        joined = None
-    if joined is None or (not grow and joined != batch):
+    pairs = list(zip_longest(reversed(own), reversed(batch), fillvalue=1))[::-1]
+    joined = tuple(theirs if mine == 1 else mine for mine, theirs in pairs)
+    clash = any(1 not in pair and pair[0] != pair[1] for pair in pairs)
+    if clash or (not grow and joined != batch):
         raise ValueError(
             f"{name} has batch and head sizes {list(own)}; expected them to broadcast to "
             f"{list(batch)} (grouped heads need enable_gqa=True)"

@@ -77,7 +77,7 @@ class BlockSparse:
 
     def _places(self, row_offsets: Tensor, col_indices: Tensor) -> Tensor:
         """Each block's row-major position in the grid of blocks."""
-        columns = grid_of((self._shape[0], self._shape[1]), self._block)[1]
+        columns = grid_of(self._shape, self._block)[1]
         return rows_of(row_offsets) * columns + col_indices
 
     def _check_duplicate_sums(self, values: Tensor) -> None:

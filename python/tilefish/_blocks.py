@@ -5,6 +5,7 @@ A sparse input is never made dense: time and memory follow its entries and the b
 
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -35,7 +36,7 @@ def block_pair(block: int | Pair) -> Pair:
     return height, width
 
 
-def grid_of(shape: Pair, block: Pair) -> Pair:
+def grid_of(shape: Sequence[int], block: Pair) -> Pair:
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
@@ -186,7 +187,7 @@ def _pattern(places: Tensor, grid: Pair) -> tuple[Tensor, Tensor]:
 
 def _tiled(matrix: Tensor, block: Pair) -> Tensor:
     """[block rows, block columns, height, width], with zeros where a block overhangs."""
-    rows, cols = grid_of((matrix.shape[0], matrix.shape[1]), block)
+    rows, cols = grid_of(matrix.shape, block)
     padding = (0, cols * block[1] - matrix.shape[1], 0, rows * block[0] - matrix.shape[0])
     if any(padding):
         matrix = torch.nn.functional.pad(matrix, padding)

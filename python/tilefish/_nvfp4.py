@@ -271,7 +271,7 @@ def quantize_nvfp4(
 ) -> NVFP4:
     """Quantises fp16, bf16 or fp32 [..., rows, K], with the same bits on every device.
 
-    Without `global_scale`, each matrix gets amax / (6 * 448), which is found and kept on the device.
+    Without `global_scale`, each matrix gets amax / (6 * 448), found and kept on the device.
     A block that holds NaN or infinity gets a NaN scale.
     """
     layout = choose("scale_layout", scale_layout, _SCALE_LAYOUTS)

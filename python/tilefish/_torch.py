@@ -106,7 +106,7 @@ def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
 
 
 def overwritten(out: Tensor) -> Tensor:
-    """Tells autograd that `out` changes, so a backward pass that saved it fails and is not wrong."""
+    """Tells autograd that `out` changes, so that a backward pass that saved it fails."""
     increment_version(require("out", out, Tensor))
     return out
 

@@ -80,10 +80,7 @@ def attention(
     sinks = sinks.view(heads, 1, 1).expand(batch, heads, seq_q, 1)
     logits = torch.cat([logits.where(visible, -INF), sinks], -1)
     weights = logits.softmax(-1).nan_to_num(0)
-    # The largest weight is exp(peak - lse). On a GPU this takes fewer kinds of kernel to load.
-    peak = logits.amax(-1)
-    lse = (peak - weights.amax(-1).log()).where(peak > -INF, -INF)
-    return (weights[..., :seq_k] @ v).transpose(1, 2), lse
+    return (weights[..., :seq_k] @ v).transpose(1, 2), logits.logsumexp(-1)
 
 
 def assert_attention(out, want, lse=None, want_lse=None):

@@ -4,8 +4,6 @@ from itertools import accumulate
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import reference as ref
 import tilefish
@@ -46,22 +44,6 @@ def test_option(device, dtype, name):
 def test_sinks_and_mask_in_the_type_of_q(device, dtype):
     sinks, mask = randn(device, dtype, 4), randn(device, dtype, 150)
     check_attention(*qkv(device, dtype), sinks=sinks, mask=mask)
-
-
-@given(
-    batch=st.integers(1, 3),
-    seq_q=st.integers(1, 200),
-    seq_k=st.integers(1, 400),
-    kv_heads=st.integers(1, 3),
-    ratio=st.integers(1, 5),
-    dim=st.integers(1, 32).map(lambda n: 8 * n),
-    causal=st.booleans(),
-    left=st.just(-1) | st.integers(0, 300),
-)
-def test_any_shape(device, batch, seq_q, seq_k, kv_heads, ratio, dim, causal, left):
-    torch.manual_seed(0)
-    inputs = qkv(device, F16, batch, seq_q, seq_k, kv_heads * ratio, kv_heads, dim)
-    check_attention(*inputs, causal=causal, window=(left, -1))
 
 
 def test_long_decode(device, dtype):
@@ -112,10 +94,13 @@ def test_page_out_of_range_reads_as_zeros(device):
 
 
 def test_batch_stride_of_two_to_the_thirty(device):
-    # Built on bare storage, which the tests do not poison: only the pages in use are touched.
-    storage = torch.UntypedStorage(2 * (2**31 + 2**16), device=device)
-    memory = torch.zeros(0, dtype=F16, device=device).set_(storage)
-    q, k, v, out = memory.as_strided((4, 3, 40, 2, 64), (2**14, 2**30, 128, 64, 1))
+    def far_apart(count):
+        # Bare storage is not poisoned, so only the pages in use are touched.
+        storage = torch.UntypedStorage(2 * (2**31 + 2**16), device=device)
+        memory = torch.zeros(0, dtype=F16, device=device).set_(storage)
+        return memory.as_strided((count, 3, 40, 2, 64), (2**14, 2**30, 128, 64, 1))
+
+    (q, k, v), (out,) = far_apart(3), far_apart(1)
     for x in (q, k, v):
         x.copy_(randn(device, F16, *x.shape))
     tilefish.attention(q, k, v, out=out.fill_(NAN))

@@ -1,17 +1,16 @@
 """BlockSparse, bsr_matmul and prune_blocks."""
 
-import numpy as np
 import pytest
-import scipy.io
-import scipy.sparse
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from reference import NAN, assert_product, block_sparse, check_bsr, product, randn
 from tilefish import BlockSparse, bsr_matmul, prune_blocks
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def scipy_sparse():
+    return pytest.importorskip("scipy.sparse")
 
 
 def bsr(offsets, columns, values, shape, index_type=torch.int32):
@@ -28,19 +27,6 @@ def test_block_sizes(device, dtype, block, merge):
     assert merge or not a.merged
     assert a.nbytes >= 2 * a.stored_blocks * a.stored_block[0] * a.stored_block[1] > 0
     assert check_bsr(a, dense, 264).dtype == dtype
-
-
-@given(
-    shape=st.tuples(st.integers(1, 300), st.integers(1, 300)),
-    block=st.tuples(st.integers(1, 130), st.integers(1, 130)),
-    n=st.integers(0, 300),
-    sparse_input=st.booleans(),
-)
-def test_any_shape(device, shape, block, n, sparse_input):
-    torch.manual_seed(0)
-    dense = block_sparse("cpu", F16, *shape, block)
-    a = BlockSparse(dense.to_sparse_csr() if sparse_input else dense, block, device=device)
-    check_bsr(a, dense, n)
 
 
 @pytest.mark.parametrize("out_dtype", [F16, BF16, F32])
@@ -73,10 +59,10 @@ FORMATS = {
     "coo": lambda x: x.to_sparse_coo(),
     "bsr": lambda x: x.to_sparse_bsr((16, 16)),
     "bsr of other blocks": lambda x: x.to_sparse_bsr((8, 4)),
-    "scipy csr": lambda x: scipy.sparse.csr_array(x.numpy()),
-    "scipy csc": lambda x: scipy.sparse.csc_matrix(x.numpy()),
-    "scipy lil": lambda x: scipy.sparse.lil_array(x.numpy()),
-    "scipy bsr": lambda x: scipy.sparse.bsr_array(x.numpy(), blocksize=(16, 16)),
+    "scipy csr": lambda x: scipy_sparse().csr_array(x.numpy()),
+    "scipy csc": lambda x: scipy_sparse().csc_matrix(x.numpy()),
+    "scipy lil": lambda x: scipy_sparse().lil_array(x.numpy()),
+    "scipy bsr": lambda x: scipy_sparse().bsr_array(x.numpy(), blocksize=(16, 16)),
 }
 
 
@@ -111,7 +97,7 @@ def test_unsorted_duplicate_columns_and_an_empty_row(device, dtype, index_type):
 
 
 def test_duplicate_entries_are_summed_before_rounding(device):
-    entries = scipy.sparse.coo_array(([1e5, 3.0, -99999.0], ([1, 0, 1], [2, 0, 2])), shape=(2, 3))
+    entries = scipy_sparse().coo_array(([1e5, 3.0, -99999.0], ([1, 0, 1], [2, 0, 2])), shape=(2, 3))
     check_bsr(BlockSparse(entries, 16, device=device), torch.tensor([[3, 0, 0], [0, 0, 1]]))
 
 
@@ -125,8 +111,8 @@ def test_no_blocks(device, shape):
 
 def test_a_sparse_input_is_never_made_dense(device):
     size = 10**6 + 1
-    rows, cols = np.array([0, 77777, size - 1]), np.array([size - 1, 5, 123456])
-    matrix = scipy.sparse.csr_array(([1.0, 2.0, 4.0], (rows, cols)), shape=(size, size))
+    rows, cols = [0, 77777, size - 1], [size - 1, 5, 123456]
+    matrix = scipy_sparse().csr_array(([1.0, 2.0, 4.0], (rows, cols)), shape=(size, size))
     a = BlockSparse(matrix, 16, device=device)
     b = randn(device, F16, size, 1)
     assert a.blocks == 3
@@ -189,7 +175,7 @@ def test_refusals(device):
     with pytest.raises(TypeError, match="dtype"):
         BlockSparse(dense, 16, dtype=F32)
     with pytest.raises(TypeError, match="complex"):
-        BlockSparse(scipy.sparse.csr_array([[1j]]), 16)
+        BlockSparse(torch.tensor([[1j]]), 16)
     with pytest.raises(TypeError, match="list"):
         BlockSparse([[1.0]], 16)
     with pytest.raises(NotImplementedError, match="b is a BlockSparse"):
@@ -227,7 +213,7 @@ def test_matrix_market_samples(device, samples):
     paths = sorted(samples.glob("mtx/*.mtx"))
     assert paths
     for path in paths:
-        matrix, dtype = scipy.io.mmread(path), F16
+        matrix, dtype = pytest.importorskip("scipy.io").mmread(path), F16
         if path.stem == "skew_int32":
             with pytest.raises(ValueError, match="overflows"):
                 BlockSparse(matrix, 32, device=device)

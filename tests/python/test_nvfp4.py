@@ -4,7 +4,6 @@ import hashlib
 import pickle
 
 import pytest
-import safetensors.torch
 import torch
 
 import reference as ref
@@ -59,9 +58,10 @@ def test_prepack_takes_no_more_room():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_store_and_reload_on_another_device(device, layout, global_scale, tmp_path):
     x, values = random_nvfp4("cpu", 2, 70, 48, global_scale=global_scale, layout=layout)
+    safetensors = pytest.importorskip("safetensors.torch")
     path = tmp_path / "weights.safetensors"
-    safetensors.torch.save_file(x.state_dict(), path)
-    loaded = NVFP4.from_state_dict(safetensors.torch.load_file(path))
+    safetensors.save_file(x.state_dict(), path)
+    loaded = NVFP4.from_state_dict(safetensors.load_file(path))
     for copy in (loaded, pickle.loads(pickle.dumps(x))):
         assert copy.layout == x.layout
         assert torch.equal(copy.to(device).dequantize().double().cpu(), values)
@@ -168,7 +168,8 @@ def test_cpu_and_gpu_give_the_same_bits(x_type):
 
 
 def test_modelopt_checkpoint(device, samples):
-    tensors = safetensors.torch.load_file(samples / "nvfp4/modelopt_w4a16_nvfp4_v1.safetensors")
+    safetensors = pytest.importorskip("safetensors.torch")
+    tensors = safetensors.load_file(samples / "nvfp4/modelopt_w4a16_nvfp4_v1.safetensors")
     prefix = "model.layers.0.self_attn.q_proj.weight"
     parts = [tensors[prefix + suffix] for suffix in ("", "_scale", "_scale_2")]
     weight = NVFP4(*parts).to(device)

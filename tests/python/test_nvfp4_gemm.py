@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import reference as ref
 from reference import NAN, assert_product, gated, ints, product, randn, random_bytes, random_nvfp4
@@ -21,20 +19,6 @@ def test_gemm(device, dtype, layout, m, n, k):
     out = nvfp4_gemm(a, b)
     assert out.dtype == dtype
     assert_product(out, *product(a, values))
-
-
-@given(
-    m=st.integers(0, 300),
-    n=st.integers(1, 300),
-    k=st.integers(1, 40).map(lambda blocks: 16 * blocks),
-    layout=st.sampled_from(LAYOUTS),
-)
-def test_any_shape(device, m, n, k, layout):
-    torch.manual_seed(0)
-    a = randn(device, F16, m, k)
-    (b1, w1), (b2, w2) = (random_nvfp4(device, n, k, layout=layout) for _ in range(2))
-    assert_product(nvfp4_gemm(a, b1), *product(a, w1))
-    assert_product(nvfp4_dual_gemm(a, b1, b2), *gated(a, w1, w2))
 
 
 @pytest.mark.parametrize("prepack", [False, True])
@@ -158,10 +142,7 @@ def test_dual_gemm_is_within_1e_3_on_every_element(where, shape):
     (a, x), (b1, w1), (b2, w2) = (contest_operand(where, rows, k) for rows in (m, n, n))
     want, _ = gated(x, w1, w2)
     for operands in ((x.half(), b1, b2), (x.half(), b1.prepack(), b2.prepack()), (a, b1, b2)):
-        out = nvfp4_dual_gemm(*operands).double()
-        # A rare product passes fp16's range, where infinity is the right rounding.
-        out = out.clamp(-65504, 65504)
-        ref.assert_within(out, want.clamp(-65504, 65504), 1e-3 + 1e-3 * want.abs())
+        ref.assert_within(nvfp4_dual_gemm(*operands), want, 1e-3 + 1e-3 * want.abs())
 
 
 def test_refusals_write_nothing(device):

@@ -143,7 +143,7 @@ def test_mixed_devices_are_refused(operator, tensor_path):
 @pytest.mark.cuda
 def test_runs_on_the_current_stream(operator, tensor_path):
     op = make_operator(operator, "cuda")
-    x, out = torch.zeros_like(op.x), op.run(op.x)
+    x, out = torch.zeros_like(op.x), op.run(op.x).fill_(ref.NAN)
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
