@@ -1,0 +1,123 @@
+/* Conversions between the caller's memory and fp32 tiles. Both directions walk the caller's matrix
+ * along its shorter stride, a vector at a time, and move single lanes only where a side is strided
+ * or the line ends. */
+#ifndef TLF_CPU_CONVERT_H
+#define TLF_CPU_CONVERT_H
+
+#include "cpu/kernels.h"
+#include "cpu/vector.h"
+
+/* One vector of elements as they lie in memory. */
+typedef union elements {
+    floats wide;
+    halves narrow;
+    char bytes[sizeof(floats)];
+} elements;
+
+INLINE elements widen(elements x, int32_t dtype) {
+    if (dtype == TLF_F16)
+        x.wide = from_f16(x.narrow);
+    if (dtype == TLF_BF16)
+        x.wide = (floats)(zero_extend(x.narrow) << 16);
+    return x;
+}
+
+INLINE halves to_bf16(floats x) {
+    words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    floats result = choose((words)(x == x), (floats)rounded, splat(tlf_float_of(TLF_F32_NAN)));
+    return __builtin_convertvector((words)result >> 16, halves);
+}
+
+INLINE elements narrow(elements x, int32_t dtype) {
+    if (dtype == TLF_F16)
+        x.narrow = to_f16(x.wide);
+    if (dtype == TLF_BF16)
+        x.narrow = to_bf16(x.wide);
+    return x;
+}
+
+/* Converts `length` elements, of which one side is fp32. Steps count bytes. The types are constants
+ * wherever this is inlined. */
+INLINE void convert_line(const char *from, int64_t from_step, int32_t from_type, char *to,
+                         int64_t to_step, int32_t to_type, int64_t length) {
+    const int from_size = from_type == TLF_F32 ? 4 : 2, to_size = to_type == TLF_F32 ? 4 : 2;
+    int64_t done = 0;
+    if (from_step == from_size && to_step == to_size) {
+        for (; done + LANES <= length; done += LANES) {
+            elements x;
+            memcpy(&x, from + done * from_size, LANES * from_size);
+            x = narrow(widen(x, from_type), to_type);
+            memcpy(to + done * to_size, &x, LANES * to_size);
+        }
+    }
+    for (; done < length; done += LANES) {
+        int count = (int)tlf_min(LANES, length - done);
+        elements x = {splat(0)};
+        if (from_step == from_size && count == LANES)
+            memcpy(&x, from + done * from_size, LANES * from_size);
+        else
+            for (int i = 0; i < count; i++)
+                memcpy(x.bytes + i * from_size, from + (done + i) * from_step, from_size);
+        x = narrow(widen(x, from_type), to_type);
+        if (to_step == to_size && count == LANES)
+            memcpy(to + done * to_size, &x, LANES * to_size);
+        else
+            for (int i = 0; i < count; i++)
+                memcpy(to + (done + i) * to_step, x.bytes + i * to_size, to_size);
+    }
+}
+
+INLINE void convert_lines(const tlf_cpu_view *view, const tlf_cpu_tile *tile, int32_t dtype,
+                          bool packing) {
+    const int size = dtype == TLF_F32 ? 4 : 2;
+    bool down = tile->cols == 1 || (tile->rows > 1 && view->row_stride < view->col_stride);
+    int64_t lines = down ? tile->cols : tile->rows, length = down ? tile->rows : tile->cols;
+    int64_t view_step = size * (down ? view->row_stride : view->col_stride);
+    int64_t view_jump = size * (down ? view->col_stride : view->row_stride);
+    int64_t tile_step = 4 * (down ? tile->stride : 1), tile_jump = 4 * (down ? 1 : tile->stride);
+
+    /* Going down, a piece of each line at a time keeps the tile's rows in the first-level cache. */
+    int64_t piece = down ? 128 : length;
+    for (int64_t start = 0; start < length; start += piece) {
+        int64_t count = tlf_min(piece, length - start);
+        for (int64_t line = 0; line < lines; line++) {
+            char *outer = (char *)view->data + line * view_jump + start * view_step;
+            char *inner = (char *)tile->data + line * tile_jump + start * tile_step;
+            if (packing)
+                convert_line(outer, view_step, dtype, inner, tile_step, TLF_F32, count);
+            else
+                convert_line(inner, tile_step, TLF_F32, outer, view_step, dtype, count);
+        }
+    }
+}
+
+INLINE void convert(const tlf_cpu_view *view, const tlf_cpu_tile *tile, bool packing) {
+    if (view->dtype == TLF_F16)
+        convert_lines(view, tile, TLF_F16, packing);
+    else if (view->dtype == TLF_BF16)
+        convert_lines(view, tile, TLF_BF16, packing);
+    else
+        convert_lines(view, tile, TLF_F32, packing);
+}
+
+ROUTINE void pack(const tlf_cpu_view *from, const tlf_cpu_tile *to) {
+    convert(from, to, true);
+}
+
+ROUTINE void store(const tlf_cpu_tile *from, const tlf_cpu_view *to) {
+    convert(to, from, false);
+}
+
+ROUTINE void expand_e2m1(const uint32_t *codes, int sign_bit, int magnitude_bit,
+                         const float *scales, float *out, int64_t cols) {
+    for (int64_t j = 0; j < cols; j += LANES) {
+        words bits = (words)load(codes + j);
+        /* Read as a normal number, a code is right from 1 up, but 0 and 0.5 come out as 0.5 and
+         * 0.75. 2x - 1 mends those two, and is no smaller than x for the rest. */
+        floats x = (floats)(((bits >> magnitude_bit & 7) << 22) + tlf_bits_of(0.5f));
+        x = smaller(x, multiply_add(x, splat(2), splat(-1)));
+        save(out + j, with_sign(x, bits << (31 - sign_bit)) * load(scales + j));
+    }
+}
+
+#endif
