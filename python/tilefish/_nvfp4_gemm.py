@@ -89,9 +89,9 @@ def _gemm(
 ) -> Tensor:
     gate = choose("activation", activation, _ACTIVATIONS)
     dtype = torch.float16 if isinstance(a, NVFP4) else require("a", a, Tensor).dtype
-    if b2 is not None and b2.shape != b.shape:
+    if b2 is not None and b2._shape != b._shape:
         raise ValueError(f"b2 has shape {list(b2.shape)}; expected {list(b.shape)}")
-    shape = _result_shape(a.shape, b.shape, grouped=ends is not None)
+    shape = _result_shape(a.shape, b._shape, grouped=ends is not None)
     out = written = product_output(out, out_dtype, shape, dtype, a.device)
 
     if len(shape) != 2:
@@ -109,11 +109,13 @@ def _gemm(
 
 
 def _result_shape(a: torch.Size, b: torch.Size, grouped: bool) -> tuple[int, ...]:
-    if grouped and (len(a) != 2 or len(b) != 3):
+    if len(a) == 2 and len(b) == (3 if grouped else 2):
+        return a[0], b[-2]
+    if grouped:
         raise ValueError(
             f"a has shape {list(a)} and b {list(b)}; expected [M, K] and [groups, N, K]"
         )
-    if grouped or (len(b) == 2 and a):
+    if len(b) == 2 and a:
         return (*a[:-1], b[-2])
     if len(a) < 2 or (len(a) > 2 and a[:-2] != b[:-2]):
         raise ValueError(

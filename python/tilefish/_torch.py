@@ -120,7 +120,7 @@ def product_output(
 ) -> Tensor:
     """The tensor that a GEMM writes: the caller's, or a new one."""
     if out is None:
-        return torch.empty(shape, dtype=out_dtype or default_dtype, device=device)
+        return torch.empty(*shape, dtype=out_dtype or default_dtype, device=device)
     if overwritten(out).shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}; expected {list(shape)}")
     if out_dtype is not None and out.dtype != out_dtype:
