@@ -112,7 +112,11 @@ TLF_INLINE uint8_t tlf_f32_to_e4m3(float x) {
 
 /* Reads the low four bits. */
 TLF_INLINE float tlf_e2m1_to_f32(uint32_t code) {
+#ifdef __CUDA_ARCH__
+    return tlf_f16_to_f32((uint16_t)((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f;
+#else
     return tlf_float_of((code & 8) << 28 | tlf_widen(code & 7, 1, 1));
+#endif
 }
 
 /* Saturates at 6. So does NaN, which the format lacks. */
@@ -133,6 +137,72 @@ TLF_INLINE void tlf_store_element(void *data, int32_t dtype, int64_t index, floa
         ((float *)data)[index] = x;
     else
         ((uint16_t *)data)[index] = dtype == TLF_F16 ? tlf_f32_to_f16(x) : tlf_f32_to_bf16(x);
+}
+
+#ifdef __CUDACC__
+/* Eight fp16 or bf16 values, to and from the 16 bytes that hold them. */
+static __device__ __forceinline__ void tlf_unpack_eight(uint4 bytes, int32_t dtype, float *x) {
+    const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
+    if (dtype == TLF_F16)
+        for (int i = 0; i < 8; i++)
+            x[i] = tlf_f16_to_f32((uint16_t)(words[i / 2] >> i % 2 * 16));
+    else
+        for (int i = 0; i < 8; i++)
+            x[i] = tlf_bf16_to_f32((uint16_t)(words[i / 2] >> i % 2 * 16));
+}
+
+static __device__ __forceinline__ uint4 tlf_pack_eight(int32_t dtype, const float *x) {
+    uint32_t w[4];
+    if (dtype == TLF_F16)
+        for (int i = 0; i < 4; i++)
+            asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(w[i]) : "f"(x[2 * i + 1]), "f"(x[2 * i]));
+    else
+        for (int i = 0; i < 4; i++)
+            asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(w[i]) : "f"(x[2 * i + 1]), "f"(x[2 * i]));
+    return make_uint4(w[0], w[1], w[2], w[3]);
+}
+#endif
+
+/* `count` elements from `index` on: 8 or 16, known when compiling. A kernel moves them 16 bytes at
+ * a time where they are so aligned, and issues every load before it uses one. */
+TLF_INLINE void tlf_load_run(const void *data, int32_t dtype, int64_t index, int count, float *x) {
+#ifdef __CUDA_ARCH__
+    const char *at = (const char *)data + index * (dtype == TLF_F32 ? 4 : 2);
+    if ((uintptr_t)at % 16 == 0) {
+        if (dtype == TLF_F32) {
+            for (int i = 0; i < count; i += 4) {
+                float4 v = ((const float4 *)at)[i / 4];
+                x[i] = v.x, x[i + 1] = v.y, x[i + 2] = v.z, x[i + 3] = v.w;
+            }
+        } else {
+            uint4 bytes[2];
+            for (int i = 0; i < count / 8; i++)
+                bytes[i] = ((const uint4 *)at)[i];
+            for (int i = 0; i < count / 8; i++)
+                tlf_unpack_eight(bytes[i], dtype, x + 8 * i);
+        }
+        return;
+    }
+#endif
+    for (int i = 0; i < count; i++)
+        x[i] = tlf_load_element(data, dtype, index + i);
+}
+
+/* Likewise, for eight elements. */
+TLF_INLINE void tlf_store_eight(void *data, int32_t dtype, int64_t index, const float *x) {
+#ifdef __CUDA_ARCH__
+    char *at = (char *)data + index * (dtype == TLF_F32 ? 4 : 2);
+    if ((uintptr_t)at % 16 == 0) {
+        if (dtype == TLF_F32)
+            for (int i = 0; i < 8; i += 4)
+                ((float4 *)at)[i / 4] = make_float4(x[i], x[i + 1], x[i + 2], x[i + 3]);
+        else
+            *(uint4 *)at = tlf_pack_eight(dtype, x);
+        return;
+    }
+#endif
+    for (int i = 0; i < 8; i++)
+        tlf_store_element(data, dtype, index + i, x[i]);
 }
 
 #endif

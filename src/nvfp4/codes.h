@@ -31,8 +31,8 @@ TLF_INLINE uint32_t tlf_unit_take_pair(uint32_t word, int c) {
 /* The bits that the low byte of `pair` sets in a prepacked word, at position c. */
 TLF_INLINE uint32_t tlf_unit_place_pair(uint32_t pair, int c) {
     uint32_t halves = (pair & 0x0f) | (pair & 0xf0) << 12;
-    return (halves & 0x00070007) << tlf_unit_magnitude_bit(c) |
-           (halves & 0x00080008) << (tlf_unit_sign_bit(c) - 3);
+    return (halves & 0x00070007) << tlf_unit_magnitude_bit(c) | (halves & 0x00080008)
+                                                                    << (tlf_unit_sign_bit(c) - 3);
 }
 
 /* Eight bytes at any alignment. A kernel's memcpy would always go byte by byte. */

@@ -1,0 +1,257 @@
+#include "attention/validate.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+enum { OUTPUTS = 2 };
+
+tlf_attention_tensors tlf_attention_tensors_of(const tlf_attention_args *args) {
+    return (tlf_attention_tensors){{{"out", &args->out},
+                                    {"lse", &args->lse},
+                                    {"q", &args->q},
+                                    {"k", &args->k},
+                                    {"v", &args->v},
+                                    {"sinks", &args->sinks},
+                                    {"mask", &args->mask},
+                                    {"kv_lengths", &args->kv_lengths},
+                                    {"block_table", &args->block_table},
+                                    {"cu_seqlens_q", &args->cu_seqlens_q},
+                                    {"cu_seqlens_k", &args->cu_seqlens_k}}};
+}
+
+/* The layout of a tensor whose last dimension is the head dim. */
+static tlf_status check_heads(const char *name, const tlf_tensor *t) {
+    int64_t dim = t->shape[t->ndim - 1];
+    if (dim < 8 || dim > TLF_MAX_HEAD_DIM || dim % 8)
+        return TLF_REFUSE("%s has head dim %" PRId64 "; expected a multiple of 8 from 8 to %d",
+                          name, dim, TLF_MAX_HEAD_DIM);
+    for (int i = 0; i < t->ndim - 1; i++)
+        if (t->shape[i] > TLF_MAX_EXTENT)
+            return TLF_REFUSE("%s.shape[%d] is %" PRId64 "; the limit is 2^30", name, i,
+                              t->shape[i]);
+    return tlf_check_rows_aligned(name, t);
+}
+
+static tlf_status check_like(const char *name, const tlf_tensor *t, const tlf_tensor *model,
+                             const char *meaning) {
+    TLF_TRY(tlf_check_tensor(name, t, TLF_TYPE(model->dtype), model->ndim, model->ndim));
+    return tlf_check_shape(name, t, model->ndim, model->shape, meaning);
+}
+
+/* The shape of an lse that has passed tlf_check_optional(), given the out that it goes with. */
+static tlf_status check_lse_shape(const char *name, const tlf_tensor *lse, const tlf_tensor *out) {
+    const int64_t *s = out->shape;
+    return out->ndim == 3
+               ? tlf_check_shape(name, lse, 2, (int64_t[]){s[1], s[0]}, "[heads, tokens]")
+               : tlf_check_shape(name, lse, 3, (int64_t[]){s[0], s[2], s[1]},
+                                 "[batch, heads, seq_q]");
+}
+
+static tlf_status check_lse(const tlf_tensor *lse, const tlf_tensor *out) {
+    TLF_TRY(tlf_check_optional("lse", lse, TLF_TYPE(TLF_F32), out->ndim - 1, out->ndim - 1));
+    return check_lse_shape("lse", lse, out);
+}
+
+static tlf_status check_indices(const char *name, const tlf_tensor *t, int ndim) {
+    TLF_TRY(tlf_check_optional(name, t, TLF_TYPE(TLF_I32), ndim, ndim));
+    return tlf_check_unit_stride(name, t);
+}
+
+static tlf_status check_operands(const tlf_attention_args *args) {
+    TLF_TRY(check_indices("kv_lengths", &args->kv_lengths, 1));
+    TLF_TRY(check_indices("block_table", &args->block_table, 2));
+    TLF_TRY(check_indices("cu_seqlens_q", &args->cu_seqlens_q, 1));
+    TLF_TRY(check_indices("cu_seqlens_k", &args->cu_seqlens_k, 1));
+    int q_ndim = tlf_present(&args->cu_seqlens_q) ? 3 : 4;
+    int k_ndim = tlf_present(&args->cu_seqlens_k) && !tlf_present(&args->block_table) ? 3 : 4;
+    TLF_TRY(tlf_check_tensor("q", &args->q, TLF_TYPES_16, q_ndim, q_ndim));
+    TLF_TRY(tlf_check_tensor("k", &args->k, TLF_TYPE(args->q.dtype), k_ndim, k_ndim));
+    TLF_TRY(check_like("v", &args->v, &args->k, "k's shape"));
+    TLF_TRY(check_like("out", &args->out, &args->q, "q's shape"));
+    return check_lse(&args->lse, &args->out);
+}
+
+static tlf_status read_heads(const tlf_attention_args *args, tlf_attention_problem *p) {
+    int64_t heads = p->q.shape[2], kv_heads = p->k.shape[2], dim = p->q.shape[3];
+    if (p->k.shape[3] != dim)
+        return TLF_INVALID("k has head dim %" PRId64 "; expected q's, %" PRId64, p->k.shape[3],
+                           dim);
+    if (kv_heads ? heads % kv_heads : heads)
+        return TLF_INVALID("k has %" PRId64 " heads; expected a divisor of q's %" PRId64 " heads",
+                           kv_heads, heads);
+    TLF_TRY(check_heads("q", &args->q));
+    TLF_TRY(check_heads("k", &args->k));
+    TLF_TRY(check_heads("v", &args->v));
+    TLF_TRY(check_heads("out", &args->out));
+    p->heads = (int32_t)heads;
+    p->kv_heads = (int32_t)kv_heads;
+    p->dim = (int32_t)dim;
+    return TLF_OK;
+}
+
+static tlf_status read_batch_size(const tlf_attention_args *args, tlf_batch *batch) {
+    int64_t size =
+        tlf_present(&args->cu_seqlens_q) ? args->cu_seqlens_q.shape[0] - 1 : args->q.shape[0];
+    if (size < 0)
+        return TLF_INVALID("cu_seqlens_q has 0 entries; expected batch + 1");
+    TLF_TRY(tlf_check_extent("the batch of cu_seqlens_q", size));
+    TLF_TRY(tlf_check_shape("kv_lengths", &args->kv_lengths, 1, &size, "[batch]"));
+    TLF_TRY(tlf_check_shape("cu_seqlens_k", &args->cu_seqlens_k, 1, (int64_t[]){size + 1},
+                            "[batch + 1]"));
+    TLF_TRY(tlf_check_shape("block_table", &args->block_table, 2,
+                            (int64_t[]){size, args->block_table.shape[1]}, "[batch, max_pages]"));
+    if (!tlf_present(&args->cu_seqlens_k) && !tlf_present(&args->block_table) &&
+        args->k.shape[0] != size)
+        return TLF_INVALID("k has batch %" PRId64 "; expected q's, %" PRId64, args->k.shape[0],
+                           size);
+    batch->size = (int32_t)size;
+    return TLF_OK;
+}
+
+static tlf_status read_pages(const tlf_attention_args *args, tlf_batch *batch) {
+    int64_t page_size = args->k.shape[1], max_pages = args->block_table.shape[1];
+    if (!page_size)
+        return TLF_INVALID("k has page size 0; expected 1 or more");
+    TLF_TRY(tlf_check_extent("block_table.shape[1]", max_pages));
+    TLF_TRY(tlf_check_extent("block_table.shape[1] * the page size", max_pages * page_size));
+    batch->block_table = args->block_table.data;
+    batch->table_stride = batch->size > 1 ? args->block_table.strides[0] : 0;
+    batch->pages = (int32_t)args->k.shape[0];
+    batch->page_size = (int32_t)page_size;
+    batch->max_keys = (int32_t)(max_pages * page_size);
+    return TLF_OK;
+}
+
+/* A packed side's length as the caller counts it, which may be more than its tokens. */
+static int64_t stated_length(int64_t max_seqlen, int32_t tokens) {
+    return max_seqlen ? max_seqlen : tokens;
+}
+
+static tlf_status check_max_seqlen(const char *name, int64_t value) {
+    return value < 0 ? TLF_INVALID("%s is %" PRId64 "; expected 0 or more", name, value) : TLF_OK;
+}
+
+static tlf_status read_lengths(const tlf_attention_args *args, tlf_attention_problem *p) {
+    tlf_batch *batch = &p->batch;
+    batch->cu_seqlens_q = args->cu_seqlens_q.data;
+    batch->cu_seqlens_k = args->cu_seqlens_k.data;
+    batch->kv_lengths = args->kv_lengths.data;
+    batch->q_tokens = batch->max_queries = (int32_t)p->q.shape[1];
+    batch->k_tokens = batch->max_keys = (int32_t)p->k.shape[1];
+    TLF_TRY(check_max_seqlen("max_seqlen_q", args->max_seqlen_q));
+    if (batch->cu_seqlens_q)
+        batch->max_queries =
+            (int32_t)tlf_min(stated_length(args->max_seqlen_q, batch->q_tokens), batch->q_tokens);
+    if (tlf_present(&args->block_table))
+        return read_pages(args, batch);
+    TLF_TRY(check_max_seqlen("max_seqlen_k", args->max_seqlen_k));
+    if (batch->cu_seqlens_k)
+        batch->max_keys =
+            (int32_t)tlf_min(stated_length(args->max_seqlen_k, batch->k_tokens), batch->k_tokens);
+    return TLF_OK;
+}
+
+static tlf_status read_side(const char *name, int64_t keys, int32_t *side) {
+    if (keys < -1)
+        return TLF_INVALID("%s is %" PRId64 "; expected 0 or more, or -1 for no limit", name, keys);
+    *side = keys == -1 ? TLF_OPEN_SIDE : (int32_t)tlf_min(keys, TLF_OPEN_SIDE);
+    return TLF_OK;
+}
+
+static tlf_status read_window(const tlf_attention_args *args, tlf_batch *batch) {
+    TLF_TRY(read_side("window_left", args->has_window ? args->window_left : -1, &batch->left));
+    TLF_TRY(read_side("window_right", args->has_window ? args->window_right : -1, &batch->right));
+    if (args->causal)
+        batch->right = 0;
+    batch->top_left = args->top_left != 0;
+    return TLF_OK;
+}
+
+static tlf_status read_logits(const tlf_attention_args *args, tlf_attention_problem *p) {
+    p->scale = args->has_scale ? args->scale : (float)(1 / sqrt(p->dim));
+    if (!isfinite(p->scale))
+        return TLF_INVALID("scale is %g; expected a finite number", p->scale);
+    if (!isfinite(args->softcap) || args->softcap < 0)
+        return TLF_INVALID("softcap is %g; expected a finite positive number, or 0 for none",
+                           args->softcap);
+    p->softcap = args->softcap;
+    TLF_TRY(tlf_check_optional("sinks", &args->sinks, TLF_TYPE(TLF_F32) | TLF_TYPE(args->q.dtype),
+                               1, 1));
+    TLF_TRY(tlf_check_shape("sinks", &args->sinks, 1, (int64_t[]){p->heads}, "[heads]"));
+    p->sinks = tlf_with_ndim(&args->sinks, 1);
+    return TLF_OK;
+}
+
+static tlf_status read_mask(const tlf_attention_args *args, tlf_attention_problem *p) {
+    static const char *const meanings[] = {"batch", "heads", "seq_q", "seq_k"};
+    const tlf_batch *batch = &p->batch;
+    unsigned types = TLF_TYPE(TLF_BOOL) | TLF_TYPE(TLF_F32) | TLF_TYPE(args->q.dtype);
+    TLF_TRY(tlf_check_optional("mask", &args->mask, types, 4, 4));
+    if (!tlf_present(&args->mask))
+        return TLF_OK;
+    int64_t used[] = {batch->size, p->heads, batch->max_queries, batch->max_keys};
+    int64_t stated[] = {used[0], used[1], used[2], used[3]};
+    if (batch->cu_seqlens_q)
+        stated[2] = stated_length(args->max_seqlen_q, batch->q_tokens);
+    if (batch->cu_seqlens_k && !batch->page_size)
+        stated[3] = stated_length(args->max_seqlen_k, batch->k_tokens);
+    p->mask = tlf_with_ndim(&args->mask, 4);
+    for (int i = 0; i < 4; i++) {
+        if (p->mask.shape[i] != 1 && p->mask.shape[i] != stated[i])
+            return TLF_INVALID("mask.shape[%d] is %" PRId64 "; expected 1 or %s = %" PRId64, i,
+                               p->mask.shape[i], meanings[i], stated[i]);
+        p->mask.shape[i] = used[i];
+    }
+    return TLF_OK;
+}
+
+tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem) {
+    TLF_TRY(check_operands(args));
+    *problem = (tlf_attention_problem){.q = tlf_with_ndim(&args->q, 4),
+                                       .k = tlf_with_ndim(&args->k, 4),
+                                       .v = tlf_with_ndim(&args->v, 4),
+                                       .out = tlf_with_ndim(&args->out, 4),
+                                       .lse = tlf_with_ndim(&args->lse, 3)};
+    TLF_TRY(read_heads(args, problem));
+    TLF_TRY(read_batch_size(args, &problem->batch));
+    TLF_TRY(read_lengths(args, problem));
+    TLF_TRY(read_window(args, &problem->batch));
+    TLF_TRY(read_logits(args, problem));
+    TLF_TRY(read_mask(args, problem));
+    tlf_attention_tensors tensors = tlf_attention_tensors_of(args);
+    return tlf_check_overlap(tensors.list, OUTPUTS, TLF_COUNT(tensors.list));
+}
+
+static tlf_status read_part(const tlf_attention_merge_args *args, int index, tlf_merge_part *part) {
+    const tlf_tensor *out = &args->outs[index], *lse = &args->lses[index];
+    char out_name[24], lse_name[24];
+    (void)snprintf(out_name, sizeof out_name, "outs[%d]", index);
+    (void)snprintf(lse_name, sizeof lse_name, "lses[%d]", index);
+    TLF_TRY(check_like(out_name, out, &args->out, "out's shape"));
+    TLF_TRY(tlf_check_rows_aligned(out_name, out));
+    TLF_TRY(tlf_check_tensor(lse_name, lse, TLF_TYPE(TLF_F32), out->ndim - 1, out->ndim - 1));
+    TLF_TRY(check_lse_shape(lse_name, lse, out));
+    *part = tlf_merge_part_of(out, lse);
+    const tlf_named_tensor tensors[] = {
+        {"out", &args->out}, {"lse", &args->lse}, {out_name, out}, {lse_name, lse}};
+    return tlf_check_overlap(tensors, OUTPUTS, TLF_COUNT(tensors));
+}
+
+tlf_status tlf_merge_validate(const tlf_attention_merge_args *args, tlf_merge_problem *problem) {
+    if (args->parts < 1 || args->parts > TLF_MAX_MERGE_PARTS)
+        return TLF_INVALID("parts is %" PRId64 "; expected 1 to %d", args->parts,
+                           TLF_MAX_MERGE_PARTS);
+    if (!args->outs || !args->lses)
+        return TLF_INVALID("%s is NULL; expected an array of %" PRId64 " views",
+                           args->outs ? "lses" : "outs", args->parts);
+    TLF_TRY(tlf_check_tensor("out", &args->out, TLF_TYPES_16, 3, 4));
+    TLF_TRY(check_lse(&args->lse, &args->out));
+    TLF_TRY(check_heads("out", &args->out));
+    *problem = (tlf_merge_problem){.out = tlf_with_ndim(&args->out, 4),
+                                   .lse = tlf_with_ndim(&args->lse, 3),
+                                   .count = (int32_t)args->parts};
+    for (int i = 0; i < problem->count; i++)
+        TLF_TRY(read_part(args, i, &problem->parts[i]));
+    return TLF_OK;
+}

@@ -1,0 +1,19 @@
+/* From the public arguments of attention and of its merge to checked problems. */
+#ifndef TLF_ATTENTION_VALIDATE_H
+#define TLF_ATTENTION_VALIDATE_H
+
+#include "attention/merge.h"
+#include "attention/problem.h"
+
+/* The tensors of a call, outputs first. They point into its arguments. */
+typedef struct tlf_attention_tensors {
+    tlf_named_tensor list[11];
+} tlf_attention_tensors;
+
+tlf_attention_tensors tlf_attention_tensors_of(const tlf_attention_args *args);
+
+/* Each checks every rule but those on `exec`, and reads no tensor. */
+tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem);
+tlf_status tlf_merge_validate(const tlf_attention_merge_args *args, tlf_merge_problem *problem);
+
+#endif

@@ -1,0 +1,45 @@
+/* The public entry points of the NVFP4 GEMM: validate, plan, run. */
+#include "nvfp4/plan.h"
+#include "nvfp4/validate.h"
+
+typedef struct prepared {
+    tlf_nvfp4_gemm_args args;
+    tlf_nvfp4_problem problem;
+    tlf_call call;
+    tlf_nvfp4_plan plan; /* on a GPU only */
+} prepared;
+
+/* All that a query and a call have in common. */
+static tlf_status prepare(const tlf_nvfp4_gemm_args *args, prepared *p) {
+    TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_nvfp4_gemm_args, reserved), &p->args,
+                          sizeof p->args));
+    TLF_TRY(tlf_nvfp4_validate(&p->args, &p->problem));
+    TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_nvfp4_names, &p->call));
+    if (!p->call.gpu)
+        return TLF_OK;
+    TLF_TRY(tlf_nvfp4_plan_for(&p->problem, p->call.gpu, p->call.choice, &p->plan));
+    p->call.choice = p->plan.choice;
+    p->call.workspace_bytes = p->plan.workspace_bytes;
+    return TLF_OK;
+}
+
+tlf_status tlf_nvfp4_gemm_query(const tlf_nvfp4_gemm_args *args, tlf_call_info *info) {
+    prepared p;
+    TLF_TRY(prepare(args, &p));
+    return tlf_call_describe(&p.call, info);
+}
+
+tlf_status tlf_nvfp4_gemm(const tlf_nvfp4_gemm_args *args) {
+    prepared p;
+    TLF_TRY(prepare(args, &p));
+    tlf_nvfp4_tensors tensors = tlf_nvfp4_tensors_of(&p.args);
+    TLF_TRY(tlf_call_commit(&p.call, "nvfp4_gemm", tensors.list, TLF_COUNT(tensors.list)));
+    if (!tlf_elements(&p.problem.out))
+        return TLF_OK;
+    if (!p.call.gpu)
+        return tlf_nvfp4_gemm_cpu(&p.problem, &p.call);
+    tlf_cuda_scope scope;
+    TLF_TRY(tlf_cuda_enter(p.call.gpu, p.call.exec.stream, &scope));
+    return tlf_cuda_leave(&scope,
+                          tlf_nvfp4_launch(&p.problem, &p.plan, &scope, p.call.exec.workspace));
+}
