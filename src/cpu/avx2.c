@@ -37,6 +37,10 @@ INLINE halves to_f16(floats x) {
     return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
 
+INLINE floats e2m1_magnitude(words codes) {
+    return _mm256_permutevar8x32_ps((floats){0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, (__m256i)codes);
+}
+
 #include "cpu/table.h"
 
 #endif

@@ -37,6 +37,11 @@ INLINE halves to_f16(floats x) {
     return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
 
+INLINE floats e2m1_magnitude(words codes) {
+    const floats table = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, 0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    return _mm512_permutexvar_ps((__m512i)codes, table);
+}
+
 #include "cpu/table.h"
 
 #endif

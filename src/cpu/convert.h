@@ -67,6 +67,14 @@ INLINE void convert_line(const char *from, int64_t from_step, int32_t from_type,
     }
 }
 
+/* Short lines that lie far apart defeat the hardware's own prefetcher. */
+enum { LINES_AHEAD = 8, PREFETCH_BYTES = 512 };
+
+INLINE void prefetch(const char *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64)
+        __builtin_prefetch(start + at);
+}
+
 INLINE void convert_lines(const tlf_cpu_view *view, const tlf_cpu_tile *tile, int32_t dtype,
                           bool packing) {
     const int size = dtype == TLF_F32 ? 4 : 2;
@@ -83,6 +91,8 @@ INLINE void convert_lines(const tlf_cpu_view *view, const tlf_cpu_tile *tile, in
         for (int64_t line = 0; line < lines; line++) {
             char *outer = (char *)view->data + line * view_jump + start * view_step;
             char *inner = (char *)tile->data + line * tile_jump + start * tile_step;
+            if (packing && view_step == size && line + LINES_AHEAD < lines)
+                prefetch(outer + LINES_AHEAD * view_jump, tlf_min(count * size, PREFETCH_BYTES));
             if (packing)
                 convert_line(outer, view_step, dtype, inner, tile_step, TLF_F32, count);
             else
@@ -108,15 +118,18 @@ ROUTINE void store(const tlf_cpu_tile *from, const tlf_cpu_view *to) {
     convert(to, from, false);
 }
 
-ROUTINE void expand_e2m1(const uint32_t *codes, int sign_bit, int magnitude_bit,
-                         const float *scales, float *out, int64_t cols) {
-    for (int64_t j = 0; j < cols; j += LANES) {
-        words bits = (words)load(codes + j);
-        /* Read as a normal number, a code is right from 1 up, but 0 and 0.5 come out as 0.5 and
-         * 0.75. 2x - 1 mends those two, and is no smaller than x for the rest. */
-        floats x = (floats)(((bits >> magnitude_bit & 7) << 22) + tlf_bits_of(0.5f));
-        x = smaller(x, multiply_add(x, splat(2), splat(-1)));
-        save(out + j, with_sign(x, bits << (31 - sign_bit)) * load(scales + j));
+ROUTINE void expand_e2m1(const uint32_t *codes, int64_t code_stride,
+                         const tlf_cpu_code_place *places, const float *scales,
+                         const tlf_cpu_tile *tile) {
+    const tlf_cpu_tile to = *tile;
+    for (int64_t i = 0; i < to.rows; i++) {
+        const uint32_t *from = codes + places[i].row * code_stride;
+        int down = places[i].magnitude_bit, up = 31 - places[i].sign_bit;
+        UNROLLED for (int64_t j = 0; j < to.cols; j += LANES) {
+            words bits = (words)load(from + j);
+            floats value = with_sign(e2m1_magnitude(bits >> down), bits << up);
+            save(to.data + i * to.stride + j, value * load(scales + j));
+        }
     }
 }
 

@@ -40,4 +40,11 @@ INLINE halves to_f16(floats x) {
                     tlf_f32_to_f16(x[3])};
 }
 
+/* Read as a normal number, a code is right from 1 up, but 0 and 0.5 come out as 0.5 and 0.75.
+ * 2x - 1 mends those two, and is no smaller than x for the rest. */
+INLINE floats e2m1_magnitude(words codes) {
+    floats x = (floats)(((codes & 7) << 22) + tlf_bits_of(0.5f));
+    return smaller(x, 2 * x - 1);
+}
+
 #include "cpu/table.h"

@@ -56,6 +56,13 @@ typedef struct tlf_cpu_product {
     bool accumulate; /* add to c, instead of replacing it */
 } tlf_cpu_product;
 
+/* Where an e2m1 code lies in a column of 32-bit words. */
+typedef struct tlf_cpu_code_place {
+    uint8_t row;
+    uint8_t sign_bit;
+    uint8_t magnitude_bit; /* the lowest of three */
+} tlf_cpu_code_place;
+
 typedef struct tlf_cpu_kernels {
     int lanes;
 
@@ -79,10 +86,10 @@ typedef struct tlf_cpu_kernels {
      * decays[j] gets the factor that moves earlier terms to the new peak. -inf weighs nothing. */
     void (*softmax_step)(const tlf_cpu_tile *x, float *peaks, float *totals, float *decays);
 
-    /* out[j] = scales[j] * the e2m1 code in words[j] that has its sign at `sign_bit` and its three
-     * other bits from `magnitude_bit` up. */
-    void (*expand_e2m1)(const uint32_t *words, int sign_bit, int magnitude_bit, const float *scales,
-                        float *out, int64_t cols);
+    /* to[i][j] = scales[j] * the e2m1 code that places[i] finds in column j of `words`. */
+    void (*expand_e2m1)(const uint32_t *words, int64_t word_stride,
+                        const tlf_cpu_code_place *places, const float *scales,
+                        const tlf_cpu_tile *to);
 } tlf_cpu_kernels;
 
 /* `isa` is one that this machine runs, such as a resolved call's choice.variant. */

@@ -11,8 +11,6 @@
  * since it takes about eight independent sums to hide the adder's latency. */
 enum { BLOCK_ROWS = 6, MAX_BLOCK_VECTORS = 8 };
 
-#define UNROLLED _Pragma("GCC unroll 8")
-
 /* Beside the sums, registers hold one element of a, and b's row if it is used more than once. */
 INLINE bool block_fits(int rows, int vectors) {
     return rows * vectors + 1 + (rows > 1 ? vectors : 0) <= REGISTERS;

@@ -12,6 +12,7 @@
 
 #define ROUTINE static TARGET
 #define INLINE static inline TARGET __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
@@ -24,6 +25,7 @@ INLINE floats smaller(floats a, floats b);
 INLINE words zero_extend(halves x);
 INLINE floats from_f16(halves x);
 INLINE halves to_f16(floats x);
+INLINE floats e2m1_magnitude(words codes); /* reads the low three bits */
 
 INLINE floats load(const void *from) {
     floats x;

@@ -26,11 +26,6 @@ enum {
     MIN_TILE_ROWS = 32
 };
 
-/* Where one k of a step lies among its row's words. */
-typedef struct code_place {
-    uint8_t word, sign_bit, magnitude_bit;
-} code_place;
-
 /* A part is a batch entry or a group. The rows past the last group are one more part. */
 typedef struct job {
     const tlf_nvfp4_problem *problem;
@@ -39,6 +34,7 @@ typedef struct job {
     int32_t first_rows[TLF_MAX_GROUPS + 2];  /* grouped only: of each part, and then M */
     int64_t first_tasks[TLF_MAX_GROUPS + 2]; /* likewise, and then the number of tasks */
     float scale_values[256];
+    tlf_cpu_code_place plain_places[STEP], prepacked_places[STEP]; /* of each k of a step */
 } job;
 
 typedef struct tile {
@@ -61,11 +57,15 @@ static size_t scratch_bytes(int32_t tile_rows) {
     return sizeof(scratch) + sizeof(float) * (size_t)(tile_rows * PANEL_STRIDE + a_floats);
 }
 
-static code_place place_of(int32_t layout, int k) {
-    if (layout != TLF_NVFP4_PREPACKED_V1)
-        return (code_place){k / WORD_CODES, k % WORD_CODES * 4 + 3, k % WORD_CODES * 4};
-    int j = k / 32, c = k / 8 % 4, q = k / 2 % 4, half = k % 2 * 16;
-    return (code_place){4 * q + j, half + tlf_unit_sign_bit(c), half + tlf_unit_magnitude_bit(c)};
+static void fill_tables(job *j) {
+    for (int bits = 0; bits < TLF_COUNT(j->scale_values); bits++)
+        j->scale_values[bits] = tlf_e4m3_to_f32((uint8_t)bits);
+    for (int k = 0; k < STEP; k++) {
+        int nibble = k % WORD_CODES * 4, c = k / 8 % 4, q = k / 2 % 4, half = k % 2 * 16;
+        j->plain_places[k] = (tlf_cpu_code_place){k / WORD_CODES, nibble + 3, nibble};
+        j->prepacked_places[k] = (tlf_cpu_code_place){4 * q + k / 32, half + tlf_unit_sign_bit(c),
+                                                      half + tlf_unit_magnitude_bit(c)};
+    }
 }
 
 static uint32_t word_at(const uint8_t *bytes) {
@@ -78,7 +78,7 @@ static inline void gather_row(const job *j, scratch *s, const tlf_nvfp4_matrix *
     int32_t block = k / TLF_NVFP4_BLOCK;
     const uint8_t *codes = tlf_nvfp4_codes_at(m, l, row, block);
     int words = m->layout == TLF_NVFP4_PREPACKED_V1 ? STEP_WORDS : 2 * blocks;
-    for (int w = 0; w < words; w++)
+    for (int w = 0; w < STEP_WORDS && w < words; w++)
         s->words[w][col] = word_at(codes + 4 * w);
     for (int first = 0; first < blocks; first += 4) {
         const uint8_t *scales = tlf_nvfp4_scale_at(m, l, row, block + first);
@@ -86,14 +86,18 @@ static inline void gather_row(const job *j, scratch *s, const tlf_nvfp4_matrix *
             s->scales[first + i][col] = j->scale_values[scales[i]];
     }
     /* The hardware does not follow this many streams. */
-    if (k + STEP < m->k)
-        __builtin_prefetch(tlf_nvfp4_codes_at(m, l, row, block + STEP_BLOCKS) + STEP / 2 - 1, 0, 2);
+    if (k + STEP < m->k) {
+        __builtin_prefetch(tlf_nvfp4_codes_at(m, l, row, block + STEP_BLOCKS), 0, 2);
+        __builtin_prefetch(tlf_nvfp4_scale_at(m, l, row, block + STEP_BLOCKS), 0, 2);
+    }
 }
 
 /* Decodes a step of matrix l, from (row, k) on, into a [k, rows] tile, without the global scale. */
 static void decode(const job *j, scratch *s, const tlf_nvfp4_matrix *matrix, int32_t l, int32_t row,
                    int32_t k, tlf_cpu_tile to) {
     const tlf_nvfp4_matrix m = *matrix; /* a copy that the stores below cannot alias */
+    const tlf_cpu_code_place *places =
+        m.layout == TLF_NVFP4_PREPACKED_V1 ? j->prepacked_places : j->plain_places;
     int blocks = (int)to.rows / TLF_NVFP4_BLOCK;
     for (int32_t first = 0; first < to.cols; first += PANEL) {
         int cols = (int)tlf_min(PANEL, to.cols - first);
@@ -103,11 +107,12 @@ static void decode(const job *j, scratch *s, const tlf_nvfp4_matrix *matrix, int
             else
                 gather_row(j, s, &m, l, row + first + col, k, blocks, col);
         }
-        for (int i = 0; i < to.rows; i++) {
-            code_place at = place_of(m.layout, i);
-            j->cpu->expand_e2m1(s->words[at.word], at.sign_bit, at.magnitude_bit,
-                                s->scales[i / TLF_NVFP4_BLOCK], to.data + i * to.stride + first,
-                                cols);
+        for (int block = 0; block < blocks; block++) {
+            int i = block * TLF_NVFP4_BLOCK;
+            tlf_cpu_tile values = {to.data + i * to.stride + first, TLF_NVFP4_BLOCK, cols,
+                                   to.stride};
+            j->cpu->expand_e2m1((const uint32_t *)s->words, PANEL_STRIDE, places + i,
+                                s->scales[block], &values);
         }
     }
 }
@@ -237,8 +242,7 @@ tlf_status tlf_nvfp4_gemm_cpu(const tlf_nvfp4_problem *p, const tlf_call *call) 
              .cpu = tlf_cpu_kernels_for(call->choice.variant),
              .tile_rows = (int32_t)tlf_min(p->m, MAX_TILE_ROWS),
              .tile_cols = p->gated ? HALF_PANEL : PANEL};
-    for (int bits = 0; bits < TLF_COUNT(j.scale_values); bits++)
-        j.scale_values[bits] = tlf_e4m3_to_f32((uint8_t)bits);
+    fill_tables(&j);
 
     /* A tall tile decodes each weight less often, so it shrinks only to keep threads busy. The
      * order of an element's sum, and so its bits, do not depend on the tile. */
