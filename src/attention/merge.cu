@@ -18,12 +18,14 @@ struct Place {
     }
 };
 
-// The two sources of parts. load() only reads, so that nothing waits on it until widen().
+// The two sources of a cell's parts. load() only reads, so that nothing waits on it until widen().
 struct CallerParts {
     using Raw = uint4;
     const tlf_merge_params &p;
+    Place at;
 
-    DEVICE void load(int part, Place at, float &lse, Raw &raw) const {
+    DEVICE CallerParts(const tlf_merge_params &p, Place at) : p(p), at(at) {}
+    DEVICE void load(int part, float &lse, Raw &raw) const {
         const tlf_merge_part &from = p.parts[part];
         lse = ((const float *)from.lse.data)[at.in(from.lse)];
         raw = *(const uint4 *)((const uint16_t *)from.out.data + at.in(from.out) + at.dim);
@@ -36,10 +38,12 @@ struct SplitParts {
         float4 low, high;
     };
     const tlf_join_params &p;
+    const float *lses, *outs;
 
-    DEVICE void load(int part, Place at, float &lse, Raw &raw) const {
-        const float *lses = (const float *)p.first.lse.data + at.in(p.first.lse);
-        const float *outs = (const float *)p.first.out.data + at.in(p.first.out) + at.dim;
+    DEVICE SplitParts(const tlf_join_params &p, Place at)
+        : p(p), lses((const float *)p.first.lse.data + at.in(p.first.lse)),
+          outs((const float *)p.first.out.data + at.in(p.first.out) + at.dim) {}
+    DEVICE void load(int part, float &lse, Raw &raw) const {
         lse = lses[part * p.lse_part_stride];
         raw = *(const Raw *)(outs + part * p.out_part_stride);
     }
@@ -78,7 +82,7 @@ struct Sums {
 };
 
 template <class Source>
-DEVICE Sums sum_lane(const Source &source, Place at, int lane, int lanes, int parts) {
+DEVICE Sums sum_lane(const Source &source, int lane, int lanes, int parts) {
     Sums sums;
 #pragma unroll 1
     for (int first = lane; first < parts; first += DEPTH * lanes) {
@@ -88,7 +92,7 @@ DEVICE Sums sum_lane(const Source &source, Place at, int lane, int lanes, int pa
         for (int i = 0; i < DEPTH; i++) {
             lses[i] = -INFINITE;
             if (first + i * lanes < parts)
-                source.load(first + i * lanes, at, lses[i], raws[i]);
+                source.load(first + i * lanes, lses[i], raws[i]);
         }
         float top = sums.top;
 #pragma unroll
@@ -133,9 +137,19 @@ DEVICE void store_cell(const tlf_merge_target &target, Place at, Sums sums) {
         ((float *)lse.data)[at.in(lse)] = sums.top + fast_log2(sums.total) * LN_2;
 }
 
+// Called as late as possible, so that the index arithmetic overlaps the kernel ahead. Calling it
+// again changes nothing.
+DEVICE void follow_prior_grid() {
+    wait_for_prior_grid();
+    release_next_grid();
+}
+
 // This block's share of sequence b. The loop is the same for all its threads, as shuffles need.
-template <class Source>
-DEVICE void merge_slice(const tlf_merge_target &target, const Source &source, int b, int slice) {
+template <class Source, class Params>
+DEVICE void merge_slice(const Params &p, int b, int slice) {
+    const tlf_merge_target &target = p.target;
+    if (target.batch.cu_seqlens_q)
+        follow_prior_grid();
     int start, queries = tlf_queries_of(&target.batch, b, &start);
     int64_t cells = (int64_t)queries * target.cells.rows.value * target.cells.columns.value;
     int lanes = 1 << target.lane_bits, lane = threadIdx.x & (lanes - 1);
@@ -145,30 +159,31 @@ DEVICE void merge_slice(const tlf_merge_target &target, const Source &source, in
         bool inside = index < cells;
         tlf_cell cell = tlf_cell_at(&target.cells, index);
         Place at = {b, start + cell.layer, cell.row, cell.column * DIMS};
-        Sums sums = sum_lane(source, at, lane, lanes, inside ? target.parts : 0);
+        Source source(p, at);
+        follow_prior_grid();
+        Sums sums = sum_lane(source, lane, lanes, inside ? target.parts : 0);
         sum_group(sums, lanes);
         if (inside && lane == 0)
             store_cell(target, at, sums);
     }
 }
 
-template <class Source>
-DEVICE void merge(const tlf_merge_target &target, const Source &source) {
-    wait_for_prior_grid();
-    release_next_grid();
+template <class Source, class Params>
+DEVICE void merge(const Params &p) {
+    const tlf_merge_target &target = p.target;
     int slices = target.batch.size * (int)target.slices.value;
     for (int index = blockIdx.x; index < slices; index += gridDim.x) {
         int b = index, slice = tlf_take_digit(&b, target.slices);
-        merge_slice(target, source, b, slice);
+        merge_slice<Source>(p, b, slice);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(TLF_MERGE_THREADS)
     tlf_merge_parts(const __grid_constant__ tlf_merge_params p) {
-    merge(p.target, CallerParts{p});
+    merge<CallerParts>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(TLF_MERGE_THREADS)
     tlf_join_splits(const __grid_constant__ tlf_join_params p) {
-    merge(p.target, SplitParts{p});
+    merge<SplitParts>(p);
 }

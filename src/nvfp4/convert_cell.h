@@ -60,7 +60,7 @@ TLF_INLINE uint8_t tlf_block_scale(uint32_t amax, float global) {
     return scale ? scale : (uint8_t)TLF_E4M3_LEAST;
 }
 
-/* The rounded x / step for x >= 0, at a third of the cost of a GPU's division: the remainder of an
+/* The rounded x / step for x >= 0, from a reciprocal that a whole block shares: the remainder of an
  * estimate is exact in an FMA, and corrects it. That needs a step far from the ends of fp32. Then a
  * quotient that underflows still has code 0, and one that overflows saturates. */
 TLF_INLINE float tlf_corrected_quotient(float x, float step, float reciprocal) {
@@ -99,8 +99,9 @@ TLF_INLINE void tlf_quantize_cell(const tlf_convert_params *p, int64_t index) {
     tlf_cell cell = tlf_cell_at(&p->cells, index);
     uint8_t scale = 0;
     if (tlf_holds_block(&p->to, cell.row, cell.column)) {
-        float x[TLF_NVFP4_BLOCK], global = tlf_nvfp4_global(&p->to, cell.layer);
+        float x[TLF_NVFP4_BLOCK];
         tlf_load_block(&p->dense, cell, x);
+        float global = tlf_nvfp4_global(&p->to, cell.layer);
         scale = tlf_block_scale(tlf_largest_under(x, UINT32_MAX), global);
         uint64_t codes =
             scale == TLF_E4M3_NAN ? 0 : tlf_block_codes(x, tlf_e4m3_to_f32(scale) * global);
@@ -122,10 +123,10 @@ TLF_INLINE void tlf_dequantize_cell(const tlf_convert_params *p, int64_t index) 
     tlf_cell cell = tlf_cell_at(&p->cells, index);
     int32_t block = cell.column >> 1;
     uint8_t scale = *tlf_nvfp4_scale_at(&p->from, cell.layer, cell.row, block);
-    float global = tlf_nvfp4_global(&p->from, cell.layer);
     uint64_t both = tlf_nvfp4_load_codes(&p->from, cell.layer, cell.row, block);
     uint32_t codes = (uint32_t)(cell.column & 1 ? both >> 32 : both);
-    float x[TLF_DEQUANTIZE_VALUES], step = tlf_e4m3_to_f32(scale) * global;
+    float step = tlf_e4m3_to_f32(scale) * tlf_nvfp4_global(&p->from, cell.layer);
+    float x[TLF_DEQUANTIZE_VALUES];
     for (int i = 0; i < TLF_DEQUANTIZE_VALUES; i++)
         x[i] = tlf_with_one_nan(tlf_e2m1_to_f32(codes >> 4 * i) * step);
     tlf_store_eight(p->dense.data, p->dense.dtype,
