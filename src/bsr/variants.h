@@ -4,6 +4,13 @@
 
 #include "core/choice.h"
 
+typedef struct tlf_bsr_variant {
+    int height;  /* of a stored block */
+    int stack;   /* the block rows in a band */
+    int columns; /* of B, in a tile */
+} tlf_bsr_variant;
+
 extern const tlf_variant_names tlf_bsr_names;
+extern const tlf_bsr_variant tlf_bsr_variants[];
 
 #endif

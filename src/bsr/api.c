@@ -1,0 +1,92 @@
+/* The block-sparse entry points: validate, plan, launch. */
+#include "bsr/cpu.h"
+#include "bsr/launch.h"
+#include "bsr/validate.h"
+#include "bsr/variants.h"
+
+tlf_status tlf_bsr_create(const tlf_bsr_create_args *given, tlf_bsr **plan) {
+    tlf_bsr_create_args args;
+    TLF_TRY(
+        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_bsr_create_args, reserved), &args, sizeof args));
+    if (!plan)
+        return TLF_INVALID("plan is NULL; expected where to put the new plan");
+    TLF_TRY(tlf_bsr_check_create(&args));
+    tlf_call call;
+    TLF_TRY(tlf_call_resolve(&args.exec, tlf_bsr_names, &call));
+    tlf_bsr *a = tlf_bsr_array(1, sizeof *a);
+    if (!a)
+        return TLF_OUT_OF_MEMORY;
+    tlf_status status = tlf_bsr_build(&args, &call, a);
+    if (status == TLF_OK)
+        *plan = a;
+    else
+        tlf_bsr_destroy(a);
+    return status;
+}
+
+tlf_status tlf_bsr_describe(const tlf_bsr *plan, tlf_bsr_info *info) {
+    if (!plan)
+        return TLF_INVALID("plan is NULL; expected one from tlf_bsr_create");
+    tlf_bsr_info filled = {.rows = plan->rows,
+                           .cols = plan->cols,
+                           .block_height = plan->format.height,
+                           .block_width = plan->format.width,
+                           .blocks = plan->counts.blocks,
+                           .bytes = plan->bytes,
+                           .dtype = plan->dtype,
+                           .merged = plan->merged};
+    return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_bsr_info, merged), &filled, sizeof filled);
+}
+
+tlf_status tlf_bsr_update(const tlf_bsr_update_args *given) {
+    tlf_bsr_update_args args;
+    TLF_TRY(
+        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_bsr_update_args, values), &args, sizeof args));
+    TLF_TRY(tlf_bsr_check_update(&args));
+    tlf_call call;
+    TLF_TRY(tlf_bsr_resolve(args.plan, &args.exec, &call));
+    TLF_TRY(tlf_call_commit(&call, "bsr_update", NULL, 0));
+    return tlf_bsr_fill(args.plan, &args.values, &call.exec);
+}
+
+typedef struct product {
+    tlf_bsr_matmul_args args;
+    tlf_bsr_problem problem;
+    tlf_call call;
+    tlf_bsr_plan plan;
+} product;
+
+static tlf_status prepare(const tlf_bsr_matmul_args *given, product *p) {
+    TLF_TRY(
+        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_bsr_matmul_args, out), &p->args, sizeof p->args));
+    TLF_TRY(tlf_bsr_check_matmul(&p->args, &p->problem));
+    TLF_TRY(tlf_bsr_resolve(p->args.a, &p->args.exec, &p->call));
+    if (p->call.gpu) {
+        TLF_TRY(tlf_bsr_plan_for(&p->problem, p->call.gpu, p->call.choice, &p->plan));
+        p->call.choice = p->plan.choice;
+        p->call.workspace_bytes = p->plan.workspace_bytes;
+    }
+    return TLF_OK;
+}
+
+tlf_status tlf_bsr_matmul_query(const tlf_bsr_matmul_args *args, tlf_call_info *info) {
+    product p;
+    TLF_TRY(prepare(args, &p));
+    return tlf_call_describe(&p.call, info);
+}
+
+tlf_status tlf_bsr_matmul(const tlf_bsr_matmul_args *args) {
+    product p;
+    TLF_TRY(prepare(args, &p));
+    const tlf_named_tensor tensors[] = {{"out", &p.args.out}, {"b", &p.args.b}};
+    TLF_TRY(tlf_call_commit(&p.call, "bsr_matmul", tensors, TLF_COUNT(tensors)));
+    if (!tlf_elements(&p.args.out))
+        return TLF_OK;
+    if (!p.call.gpu)
+        return tlf_bsr_cpu_matmul(&p.problem, (tlf_cpu_isa)p.call.choice.variant,
+                                  p.call.exec.threads);
+    tlf_cuda_scope scope;
+    TLF_TRY(tlf_cuda_enter(p.call.gpu, p.call.exec.stream, &scope));
+    return tlf_cuda_leave(&scope,
+                          tlf_bsr_launch(&p.problem, &p.plan, &scope, p.call.exec.workspace));
+}

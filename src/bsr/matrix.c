@@ -1,0 +1,142 @@
+/* A planned matrix's life: choosing its format, placing it on its device, and filling it. */
+#include "bsr/matrix.h"
+
+#include "bsr/cpu.h"
+#include "bsr/launch.h"
+#include "cuda/memory.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { PART_ALIGNMENT = 256 };
+enum { PIECES, BANDS, STEPS, STARTS, SOURCES, COLUMNS, PARTS };
+
+typedef struct part {
+    const void *from; /* NULL for the pieces, which are filled later */
+    int64_t bytes;
+    int64_t offset;
+} part;
+
+static tlf_status place_on_cpu(const part *parts, tlf_bsr *a) {
+    a->memory = aligned_alloc(PART_ALIGNMENT, (size_t)a->bytes);
+    if (!a->memory)
+        return TLF_FAIL(TLF_OUT_OF_MEMORY, "cannot allocate %" PRId64 " bytes for the plan",
+                        a->bytes);
+    for (int i = 0; i < PARTS; i++)
+        if (parts[i].from)
+            memcpy((char *)a->memory + parts[i].offset, parts[i].from, (size_t)parts[i].bytes);
+    return TLF_OK;
+}
+
+static tlf_status place_on_gpu(const part *parts, void *stream, tlf_bsr *a) {
+    tlf_cuda_scope scope;
+    TLF_TRY(tlf_cuda_enter(a->gpu, stream, &scope));
+    tlf_status status = tlf_cuda_allocate(&scope, (size_t)a->bytes, &a->memory);
+    for (int i = 0; status == TLF_OK && i < PARTS; i++)
+        if (parts[i].from)
+            status = tlf_cuda_upload(&scope, (char *)a->memory + parts[i].offset, parts[i].from,
+                                     (size_t)parts[i].bytes);
+    return tlf_cuda_leave(&scope, status);
+}
+
+static tlf_status place(const tlf_bsr_pattern *given, const tlf_bsr_layout *layout, void *stream,
+                        tlf_bsr *a) {
+    tlf_bsr_counts counts = a->counts = layout->counts;
+    int64_t entries = tlf_bsr_entries(given), step_count = counts.steps + TLF_BSR_SPARE_STEPS;
+    part parts[PARTS] = {
+        [PIECES] = {.bytes = counts.pieces * a->format.height * TLF_BSR_SLICE * 2},
+        [BANDS] = {.from = layout->bands, .bytes = counts.bands * (int64_t)sizeof(tlf_bsr_band)},
+        [STEPS] = {.from = layout->steps, .bytes = step_count * (int64_t)sizeof(tlf_bsr_step)},
+        [STARTS] = {.from = given->starts,
+                    .bytes = (given->block_rows + 1) * (int64_t)sizeof(int64_t)},
+        [SOURCES] = {.from = given->sources, .bytes = entries * (int64_t)sizeof(int64_t)},
+        [COLUMNS] = {.from = given->columns, .bytes = entries * (int64_t)sizeof(int32_t)}};
+    for (int i = 0; i < PARTS; i++) {
+        parts[i].offset = a->bytes;
+        a->bytes += tlf_round_up(parts[i].bytes, PART_ALIGNMENT);
+    }
+    TLF_TRY(a->gpu ? place_on_gpu(parts, stream, a) : place_on_cpu(parts, a));
+    char *memory = a->memory;
+    a->pieces = (uint16_t *)(memory + parts[PIECES].offset);
+    a->bands = (const tlf_bsr_band *)(memory + parts[BANDS].offset);
+    a->steps = (const tlf_bsr_step *)(memory + parts[STEPS].offset);
+    a->starts = (const int64_t *)(memory + parts[STARTS].offset);
+    a->sources = (const int64_t *)(memory + parts[SOURCES].offset);
+    a->columns = (const int32_t *)(memory + parts[COLUMNS].offset);
+    return TLF_OK;
+}
+
+tlf_status tlf_bsr_fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exec *exec) {
+    if (!a->counts.steps)
+        return TLF_OK;
+    tlf_bsr_gather gather = {.starts = a->starts,
+                             .columns = a->columns,
+                             .sources = a->sources,
+                             .rows = (int32_t)a->rows,
+                             .cols = (int32_t)a->cols,
+                             .block_height = (int32_t)values->shape[1],
+                             .block_width = (int32_t)values->shape[2],
+                             .values = values->data,
+                             .block_stride = values->strides[0],
+                             .row_stride = values->strides[1],
+                             .col_stride = values->strides[2],
+                             .dtype = a->dtype,
+                             .height = a->format.height,
+                             .step_count = (int32_t)a->counts.steps,
+                             .steps = a->steps,
+                             .pieces = a->pieces};
+    if (!a->gpu)
+        return tlf_bsr_cpu_gather(&gather, exec->threads);
+    tlf_cuda_scope scope;
+    TLF_TRY(tlf_cuda_enter(a->gpu, exec->stream, &scope));
+    return tlf_cuda_leave(&scope, tlf_bsr_launch_gather(&gather, &scope));
+}
+
+static tlf_status synchronize(const tlf_gpu *gpu, void *stream) {
+    tlf_cuda_scope scope;
+    TLF_TRY(tlf_cuda_enter(gpu, stream, &scope));
+    return tlf_cuda_leave(&scope, tlf_cuda_synchronize(&scope));
+}
+
+/* The caller frees `given` and `layout`, which must outlive the uploads. */
+static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
+                        tlf_bsr_pattern *given, tlf_bsr_layout *layout, tlf_bsr *a) {
+    TLF_TRY(tlf_bsr_pattern_read(args, given));
+    if (a->gpu)
+        TLF_TRY(tlf_bsr_choose_format(given, a->gpu, a->bound, !args->no_merge, &a->format,
+                                      &a->merged));
+    else
+        a->format = tlf_bsr_plain_format(given);
+    TLF_TRY(tlf_bsr_lay_out(given, a->format, layout));
+    TLF_TRY(place(given, layout, call->exec.stream, a));
+    TLF_TRY(tlf_bsr_fill(a, &args->values, &call->exec));
+    return a->gpu ? synchronize(a->gpu, call->exec.stream) : TLF_OK;
+}
+
+tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, tlf_bsr *a) {
+    a->gpu = call->gpu;
+    a->bound = call->exec.variant ? call->choice : (tlf_choice){.variant = TLF_ANY_VARIANT};
+    a->rows = args->rows;
+    a->cols = args->cols;
+    a->dtype = args->values.dtype;
+    memcpy(a->values_shape, args->values.shape, sizeof a->values_shape);
+    tlf_bsr_pattern given = {0};
+    tlf_bsr_layout layout = {0};
+    tlf_status status = build(args, call, &given, &layout, a);
+    tlf_bsr_pattern_free(&given);
+    tlf_bsr_layout_free(&layout);
+    return status;
+}
+
+void tlf_bsr_destroy(tlf_bsr *plan) {
+    if (!plan)
+        return;
+    tlf_cuda_scope scope;
+    if (!plan->gpu) {
+        free(plan->memory);
+    } else if (plan->memory && tlf_cuda_enter(plan->gpu, NULL, &scope) == TLF_OK) {
+        tlf_cuda_free(&scope, plan->memory);
+        tlf_cuda_leave(&scope, TLF_OK);
+    }
+    free(plan);
+}

@@ -1,0 +1,57 @@
+/* What the block-sparse kernels take, as both C and the kernels see it. */
+#ifndef TLF_BSR_PARAMS_H
+#define TLF_BSR_PARAMS_H
+
+#include "bsr/format.h"
+#include "bsr/schedule.h"
+#include "cuda/tensor_map.h"
+
+enum {
+    TLF_BSR_THREADS = 384,
+    TLF_BSR_SHARED_BYTES = 227 << 10,
+    TLF_BSR_STRIP = 64,        /* the elements in a swizzled row of 128 bytes */
+    TLF_BSR_MAX_BOX = 256,     /* the longest side of a TMA box */
+    TLF_BSR_PASS_THREADS = 256 /* in the gather and in the copy of B */
+};
+
+/* The coordinates of b_map. */
+enum {
+    TLF_BSR_B_COLUMNS, /* column-major: (k, n, 0) */
+    TLF_BSR_B_ROWS,    /* row-major: (n, k, 0), a strip at a time */
+    TLF_BSR_B_STRIPS   /* row-major and made of whole strips: (0, k, n / 64), a tile at a time */
+};
+
+typedef struct tlf_bsr_params {
+    tlf_tensor_map b_map;
+    tlf_tensor_map out_map; /* boxes of 64 x 64; set only with out_aligned */
+
+    const tlf_bsr_band *bands;
+    const tlf_bsr_step *steps;
+    const uint16_t *pieces;
+    tlf_bsr_schedule schedule;
+    int32_t cluster_log2;
+
+    int32_t b_layout;
+    int32_t box;         /* the k in one box of b_map */
+    int32_t box_columns; /* and the columns */
+
+    void *out;
+    int64_t out_stride; /* between rows, or between columns if column-major */
+    int32_t rows, n;
+    int32_t out_dtype;
+    int32_t out_column_major;
+    int32_t out_aligned; /* 16-bit, in lines made of whole, aligned 16 bytes */
+} tlf_bsr_params;
+
+static_assert(sizeof(tlf_bsr_params) == 384, "C and the kernels must agree");
+static_assert(sizeof(tlf_bsr_step) == 32 && sizeof(tlf_bsr_band) == 16, "read 16 bytes at a time");
+
+/* Copies lines of 16-bit elements to aligned ones. */
+typedef struct tlf_bsr_align_params {
+    const uint16_t *from;
+    uint16_t *to;
+    int64_t from_stride, to_stride;
+    int64_t lines, length;
+} tlf_bsr_align_params;
+
+#endif

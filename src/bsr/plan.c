@@ -1,0 +1,244 @@
+#include "bsr/plan.h"
+
+#include "bsr/variants.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+enum {
+    MAX_GROWTH = 5, /* of the storage, by merging */
+    DEFAULT_CLUSTER = 2,
+    LINE_ALIGNMENT = 8, /* elements in 16 bytes */
+    WIDE_N = 8192,      /* a format is judged on a wide product and two narrow ones */
+    NARROW_N = 16
+};
+
+/* One H100 multiprocessor, in nanoseconds. */
+static const double FLOPS_PER_NS = 7100, L2_BYTES_PER_NS = 57;
+static const double TILE_NS = 600;          /* the epilogue and the restart after it */
+static const double BOX_NS = 30;            /* each load of B beyond a step's first */
+static const double STACKED_STEP_NS = 150;  /* a step of a stack overlaps little with the next */
+static const double STACKED_ROW_NS = 16;    /* testing one block row's bits of the mask */
+static const double STACKED_PIECE_NS = 25;  /* the least that a piece takes */
+static const double MERGING_HANDICAP = 1.1; /* merging costs memory, so it must win clearly */
+
+static int cluster_for(tlf_bsr_variant v, int64_t n, tlf_choice request) {
+    if (request.cluster)
+        return request.cluster;
+    int64_t tiles = tlf_ceil_div(n, v.columns);
+    bool little_waste = tiles % DEFAULT_CLUSTER == 0 || tiles > (int64_t)8 * DEFAULT_CLUSTER;
+    return little_waste ? DEFAULT_CLUSTER : 1;
+}
+
+static int64_t strips_for(tlf_bsr_variant v, int64_t n, int cluster) {
+    return tlf_ceil_div(n, (int64_t)v.columns * cluster);
+}
+
+/* A step takes as long as the slower of its arithmetic and its loads. */
+static double step_ns(tlf_bsr_variant v, int box, double pieces, int cluster) {
+    double piece_size = v.height * TLF_BSR_SLICE;
+    double piece_ns = 2 * piece_size * v.columns / FLOPS_PER_NS;
+    double compute = v.stack == 1 ? pieces * piece_ns
+                                  : STACKED_STEP_NS + v.stack * STACKED_ROW_NS +
+                                        pieces * fmax(piece_ns, STACKED_PIECE_NS);
+    double bytes = 2 * (pieces * piece_size / cluster + TLF_BSR_STEP_DEPTH * v.columns);
+    int boxes = TLF_BSR_STEP_DEPTH / box;
+    return fmax(compute, bytes / L2_BYTES_PER_NS) + (boxes - 1) * BOX_NS;
+}
+
+static double product_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_counts *counts,
+                         int64_t n, int cluster, const tlf_gpu *gpu) {
+    double steps = (double)counts->steps, bands = (double)tlf_max(counts->bands, 1);
+    double step = step_ns(v, tlf_bsr_box(format), (double)counts->pieces / fmax(steps, 1), cluster);
+    double rounds = ceil(bands * (double)strips_for(v, n, cluster) / gpu->clusters[cluster]);
+    return fmax(rounds * (steps / bands * step + TILE_NS),
+                (double)counts->longest * step + TILE_NS);
+}
+
+static bool reads(int variant, tlf_bsr_format format) {
+    return tlf_bsr_variants[variant].height == format.height &&
+           tlf_bsr_variants[variant].stack == format.stack;
+}
+
+/* The time of the fastest choice that `request` allows, which it puts in *choice. */
+static double fastest(tlf_bsr_format format, const tlf_bsr_counts *counts, int64_t n,
+                      const tlf_gpu *gpu, tlf_choice request, tlf_choice *choice) {
+    double best = INFINITY;
+    for (int i = 0; i < tlf_bsr_names.count; i++) {
+        if (!reads(i, format) || (request.variant != TLF_ANY_VARIANT && request.variant != i))
+            continue;
+        int cluster = cluster_for(tlf_bsr_variants[i], n, request);
+        cluster = gpu->clusters[cluster] ? cluster : 1;
+        double ns = product_ns(tlf_bsr_variants[i], format, counts, n, cluster, gpu);
+        if (ns < best) {
+            best = ns;
+            *choice = (tlf_choice){.variant = i, .cluster = cluster};
+        }
+    }
+    return best;
+}
+
+static tlf_status check_request(tlf_choice request, const tlf_gpu *gpu) {
+    if (request.splits > 1)
+        return TLF_REFUSE("exec.variant has splits=%d, but block-sparse kernels do not split",
+                          request.splits);
+    int cluster = request.cluster;
+    if (cluster && (cluster > 4 || cluster == 3 || !gpu->clusters[cluster]))
+        return TLF_REFUSE("exec.variant has cluster=%d; expected 1, 2 or 4, which the device runs",
+                          cluster);
+    return TLF_OK;
+}
+
+/* Whether storing a side of `given` as `stored`, a power of two, is not merging. It either cuts the
+ * blocks exactly, or is no larger than needed to hold a side that cannot be cut so. */
+static bool keeps_side(int64_t given, int64_t stored) {
+    if (given % TLF_BSR_SLICE == 0)
+        return given % stored == 0;
+    return stored == TLF_BSR_SLICE || stored < 2 * given;
+}
+
+tlf_bsr_format tlf_bsr_plain_format(const tlf_bsr_pattern *given) {
+    int64_t height = tlf_max(tlf_gcd(given->height, TLF_BSR_MAX_BAND_ROWS), TLF_BSR_SLICE);
+    int64_t width = given->width % TLF_BSR_SLICE ? TLF_BSR_SLICE : given->width;
+    return (tlf_bsr_format){(int32_t)height, 1, (int32_t)width};
+}
+
+typedef struct search {
+    const tlf_bsr_pattern *given;
+    const tlf_bsr_pattern *fine; /* covers alike, and has no blocks of under 16 rows */
+    const tlf_gpu *gpu;
+    tlf_choice request;
+    double merge_limit; /* the most elements that a merged format may store; negative for none */
+
+    double best_ns;
+    tlf_bsr_format best;
+    bool merged;
+} search;
+
+static tlf_status consider(search *s, tlf_bsr_format format) {
+    bool merged = !keeps_side(s->given->height, format.height) ||
+                  (format.width != s->given->width && !keeps_side(s->given->width, format.width));
+    if (merged && s->merge_limit < 0)
+        return TLF_OK;
+    tlf_bsr_counts counts;
+    TLF_TRY(tlf_bsr_count(s->fine, format, &counts));
+    if (merged && (double)counts.pieces * format.height * TLF_BSR_SLICE > s->merge_limit)
+        return TLF_OK;
+    tlf_choice choice;
+    double ns = fastest(format, &counts, WIDE_N, s->gpu, s->request, &choice) +
+                2 * fastest(format, &counts, NARROW_N, s->gpu, s->request, &choice);
+    ns *= merged ? MERGING_HANDICAP : 1;
+    if (ns < s->best_ns) {
+        s->best_ns = ns;
+        s->best = format;
+        s->merged = merged;
+    }
+    return TLF_OK;
+}
+
+/* The plain width, and those that are loaded in larger boxes. */
+static tlf_status consider_widths(search *s, tlf_bsr_variant v) {
+    tlf_bsr_format format = {v.height, v.stack, tlf_bsr_plain_format(s->given).width};
+    for (; tlf_bsr_box(format) < TLF_BSR_STEP_DEPTH; format.width = 2 * tlf_bsr_box(format))
+        TLF_TRY(consider(s, format));
+    return consider(s, format);
+}
+
+/* Growth is measured from the distinct blocks given, or from their tightest cover if larger. */
+static double merge_limit(const search *s) {
+    const tlf_bsr_pattern *p = s->given;
+    int64_t distinct = 0;
+    for (int64_t row = 0; row < p->block_rows; row++)
+        for (int64_t i = p->starts[row]; i < p->starts[row + 1]; i++)
+            distinct += i == p->starts[row] || p->columns[i] != p->columns[i - 1];
+    double elements = (double)distinct * (double)p->height * (double)p->width;
+    if (s->fine != p)
+        elements = fmax(elements, (double)tlf_bsr_entries(s->fine) * TLF_BSR_SLICE * TLF_BSR_SLICE);
+    return MAX_GROWTH * elements;
+}
+
+static tlf_status search_formats(search *s) {
+    for (int i = 0; i < tlf_bsr_names.count; i++) {
+        tlf_bsr_variant v = tlf_bsr_variants[i];
+        bool first_reader = i == 0 || !reads(i - 1, (tlf_bsr_format){v.height, v.stack, 0});
+        if (s->request.variant == TLF_ANY_VARIANT ? first_reader : s->request.variant == i)
+            TLF_TRY(consider_widths(s, v));
+    }
+    if (s->best_ns < INFINITY)
+        return TLF_OK;
+    return TLF_REFUSE("exec.variant is %s, which would merge blocks of %" PRId64 " x %" PRId64
+                      " %s",
+                      tlf_bsr_names.names[s->request.variant], s->given->height, s->given->width,
+                      s->merge_limit < 0 ? "though no_merge is set" : "past 5 times the storage");
+}
+
+tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
+                                 tlf_choice request, bool may_merge, tlf_bsr_format *format,
+                                 bool *merged) {
+    TLF_TRY(check_request(request, gpu));
+    tlf_bsr_pattern cover = {0};
+    bool exact = given->height % TLF_BSR_SLICE == 0 && given->width % TLF_BSR_SLICE == 0;
+    tlf_status status =
+        exact ? TLF_OK : tlf_bsr_pattern_cover(given, TLF_BSR_SLICE, TLF_BSR_SLICE, &cover);
+    search s = {.given = given,
+                .fine = exact ? given : &cover,
+                .gpu = gpu,
+                .request = request,
+                .best_ns = INFINITY};
+    if (status == TLF_OK) {
+        s.merge_limit = may_merge ? merge_limit(&s) : -1;
+        status = search_formats(&s);
+    }
+    tlf_bsr_pattern_free(&cover);
+    *format = s.best;
+    *merged = s.merged;
+    return status;
+}
+
+bool tlf_bsr_mappable(const tlf_bsr_dense *d) {
+    tlf_tensor lines = {d->data, d->dtype, 2, {d->lines, d->length}, {d->stride, 1}};
+    return tlf_rows_aligned(&lines) && (d->lines <= 1 || d->stride >= d->length);
+}
+
+/* As many strips as keep a third of L2 for B. Where that is few, the clusters of one round still
+ * share what they load, and load least when they read as many bytes of A as of B. */
+static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clusters,
+                            const tlf_gpu *gpu) {
+    double strip_bytes = 2.0 * (double)tlf_max(a->cols, 1) * (double)strip_columns;
+    double band_bytes = 2.0 * (double)a->counts.pieces * a->format.height * TLF_BSR_SLICE /
+                        (double)tlf_max(a->counts.bands, 1);
+    return (int64_t)fmax((double)gpu->l2_bytes / 3 / strip_bytes,
+                         round(sqrt((double)clusters * band_bytes / strip_bytes)));
+}
+
+static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu,
+                                tlf_bsr_plan *plan) {
+    tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
+    int cluster = plan->choice.cluster;
+    int64_t bands = problem->a->counts.bands, strips = strips_for(v, problem->n, cluster);
+    TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
+    int64_t clusters = tlf_min(gpu->clusters[cluster], bands * strips);
+    int64_t panel = panel_strips(problem->a, (int64_t)v.columns * cluster, clusters, gpu);
+    plan->schedule = (tlf_bsr_schedule){.clusters = (int32_t)clusters,
+                                        .bands = (int32_t)bands,
+                                        .strips = (int32_t)strips,
+                                        .panel_strips = (int32_t)tlf_clamp(panel, 1, strips)};
+    return TLF_OK;
+}
+
+tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
+                            tlf_bsr_plan *plan) {
+    const tlf_bsr *a = problem->a;
+    TLF_TRY(check_request(request, gpu));
+    if (request.variant != TLF_ANY_VARIANT && !reads(request.variant, a->format))
+        return TLF_REFUSE("exec.variant is %s, but the plan stores blocks of height %d in stacks "
+                          "of %d; give the variant when making the plan",
+                          tlf_bsr_names.names[request.variant], a->format.height, a->format.stack);
+    *plan = (tlf_bsr_plan){0};
+    fastest(a->format, &a->counts, problem->n, gpu, request, &plan->choice);
+    if (a->counts.steps && problem->n && !tlf_bsr_mappable(&problem->b)) {
+        plan->staged_stride = tlf_round_up(problem->b.length, LINE_ALIGNMENT);
+        plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
+    }
+    return plan_schedule(problem, gpu, plan);
+}

@@ -1,0 +1,30 @@
+/* The two decisions: a matrix's stored format, once, and each product's kernel and schedule.
+ * Both are pure: they read only patterns, shapes, alignments and `gpu`. */
+#ifndef TLF_BSR_PLAN_H
+#define TLF_BSR_PLAN_H
+
+#include "bsr/matrix.h"
+#include "bsr/schedule.h"
+
+/* The tallest blocks that add the fewest zeros, with a stack of 1. */
+tlf_bsr_format tlf_bsr_plain_format(const tlf_bsr_pattern *given);
+
+tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
+                                 tlf_choice request, bool may_merge, tlf_bsr_format *format,
+                                 bool *merged);
+
+typedef struct tlf_bsr_plan {
+    tlf_choice choice;
+    tlf_bsr_schedule schedule;
+    size_t workspace_bytes; /* if not 0, a first pass copies B there */
+    int64_t staged_stride;  /* between the lines of that copy */
+} tlf_bsr_plan;
+
+/* An empty problem gets a plan too. */
+tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
+                            tlf_bsr_plan *plan);
+
+/* Whether a tensor map can describe it. */
+bool tlf_bsr_mappable(const tlf_bsr_dense *dense);
+
+#endif

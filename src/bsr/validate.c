@@ -1,0 +1,95 @@
+#include "bsr/validate.h"
+
+#include "bsr/variants.h"
+
+#include <inttypes.h>
+
+#define INDEX_TYPES (TLF_TYPE(TLF_I32) | TLF_TYPE(TLF_I64))
+
+static tlf_status check_size(const char *name, int64_t size, int least) {
+    if (size < least)
+        return TLF_INVALID("%s is %" PRId64 "; expected %d or more", name, size, least);
+    return tlf_check_extent(name, size);
+}
+
+tlf_status tlf_bsr_check_create(const tlf_bsr_create_args *args) {
+    if (args->reserved)
+        return TLF_INVALID("reserved is %d; expected 0", args->reserved);
+    TLF_TRY(check_size("rows", args->rows, 0));
+    TLF_TRY(check_size("cols", args->cols, 0));
+    TLF_TRY(tlf_check_tensor("row_offsets", &args->row_offsets, INDEX_TYPES, 1, 1));
+    TLF_TRY(tlf_check_tensor("col_indices", &args->col_indices, INDEX_TYPES, 1, 1));
+    TLF_TRY(tlf_check_tensor("values", &args->values, TLF_TYPES_16, 3, 3));
+    const int64_t *shape = args->values.shape;
+    TLF_TRY(check_size("the block height, values.shape[1],", shape[1], 1));
+    TLF_TRY(check_size("the block width, values.shape[2],", shape[2], 1));
+    int64_t offsets = tlf_ceil_div(args->rows, shape[1]) + 1;
+    TLF_TRY(tlf_check_shape("row_offsets", &args->row_offsets, 1, &offsets, "[block rows + 1]"));
+    return tlf_check_shape("col_indices", &args->col_indices, 1, shape, "[blocks in values]");
+}
+
+tlf_status tlf_bsr_check_update(const tlf_bsr_update_args *args) {
+    if (!args->plan)
+        return TLF_INVALID("plan is NULL; expected one from tlf_bsr_create");
+    TLF_TRY(tlf_check_tensor("values", &args->values, TLF_TYPE(args->plan->dtype), 3, 3));
+    return tlf_check_shape("values", &args->values, 3, args->plan->values_shape,
+                           "[blocks, block height, block width]");
+}
+
+/* A single column counts as column-major where it can, since one line needs no aligned stride. */
+static tlf_status read_dense(const char *name, const tlf_tensor *t, tlf_bsr_dense *dense) {
+    bool empty = !tlf_elements(t);
+    bool by_rows = empty || t->shape[1] == 1 || t->strides[1] == 1;
+    bool by_columns = t->shape[0] == 1 || t->strides[0] == 1;
+    if (!by_rows && !by_columns)
+        return TLF_REFUSE("%s has strides [%" PRId64 ", %" PRId64 "]; expected one of them to be 1",
+                          name, t->strides[0], t->strides[1]);
+    int outer = !by_rows || (by_columns && t->shape[1] == 1);
+    *dense = (tlf_bsr_dense){.data = t->data,
+                             .dtype = t->dtype,
+                             .column_major = outer,
+                             .lines = t->shape[outer],
+                             .length = t->shape[!outer],
+                             .stride = t->shape[outer] > 1 ? t->strides[outer] : 0};
+    return TLF_OK;
+}
+
+tlf_status tlf_bsr_check_matmul(const tlf_bsr_matmul_args *args, tlf_bsr_problem *problem) {
+    const tlf_bsr *a = args->a;
+    if (!a)
+        return TLF_INVALID("a is NULL; expected a plan from tlf_bsr_create");
+    TLF_TRY(tlf_check_tensor("b", &args->b, TLF_TYPE(a->dtype), 2, 2));
+    TLF_TRY(tlf_check_tensor("out", &args->out, TLF_TYPES_FLOAT, 2, 2));
+    int64_t n = args->b.shape[1];
+    TLF_TRY(tlf_check_shape("b", &args->b, 2, (int64_t[]){a->cols, n}, "[cols, N]"));
+    TLF_TRY(tlf_check_shape("out", &args->out, 2, (int64_t[]){a->rows, n}, "[rows, N]"));
+    TLF_TRY(tlf_check_extent("N", n));
+    TLF_TRY(tlf_check_overlap((tlf_named_tensor[]){{"out", &args->out}, {"b", &args->b}}, 1, 2));
+    *problem = (tlf_bsr_problem){.a = a, .n = n};
+    TLF_TRY(read_dense("b", &args->b, &problem->b));
+    return read_dense("out", &args->out, &problem->out);
+}
+
+static tlf_status check_device(const tlf_bsr *a, const tlf_exec *exec) {
+    if (exec->backend != (a->gpu ? TLF_CUDA : TLF_CPU))
+        return TLF_INVALID("exec.backend is %d; expected %s, where the plan was made",
+                           exec->backend, a->gpu ? "TLF_CUDA" : "TLF_CPU");
+    if (a->gpu && exec->device != a->gpu->ordinal)
+        return TLF_INVALID("exec.device is %d; expected %d, where the plan was made", exec->device,
+                           a->gpu->ordinal);
+    return TLF_OK;
+}
+
+tlf_status tlf_bsr_resolve(const tlf_bsr *a, const tlf_exec *exec, tlf_call *call) {
+    TLF_TRY(check_device(a, exec));
+    TLF_TRY(tlf_call_resolve(exec, tlf_bsr_names, call));
+    if (a->bound.variant == TLF_ANY_VARIANT)
+        return TLF_OK;
+    if (exec->variant && call->choice.variant != a->bound.variant)
+        return TLF_REFUSE("exec.variant is \"%.99s\", but the plan is bound to %s", exec->variant,
+                          call->names.names[a->bound.variant]);
+    call->choice.variant = a->bound.variant;
+    if (!call->choice.cluster)
+        call->choice.cluster = a->bound.cluster;
+    return TLF_OK;
+}
