@@ -1,0 +1,1 @@
+"""The parts of the race between Tilefish and its peers, which `peers.py` runs."""
