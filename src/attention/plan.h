@@ -6,6 +6,18 @@
 
 extern const tlf_variant_names tlf_attention_names;
 
+/* A row of variants.def. */
+typedef struct tlf_attention_variant {
+    int dim, rows, keys, stages, q_stages;
+    bool general;
+    int cycles;
+} tlf_attention_variant;
+
+extern const tlf_attention_variant tlf_attention_variants[];
+
+/* Whether scores need more than a positive scale of ordinary size before the softmax. */
+bool tlf_attention_transforms(const tlf_attention_problem *problem);
+
 typedef struct tlf_attention_plan {
     tlf_choice choice;
     size_t workspace_bytes;

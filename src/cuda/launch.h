@@ -19,6 +19,14 @@ typedef struct tlf_kernel {
     _Atomic uint64_t ready; /* one bit per device */
 } tlf_kernel;
 
+/* Initialises tlf_kernel[2] with the fp16 and the bf16 build from tilefish_typed_images(). */
+#define TLF_TYPED_KERNELS(images, kernel_name)                                                     \
+    {                                                                                              \
+        {.image = &tlf_image_##images##_f16, .name = (kernel_name)}, {                             \
+            .image = &tlf_image_##images##_bf16, .name = (kernel_name)                             \
+        }                                                                                          \
+    }
+
 typedef struct tlf_grid {
     int blocks;
     int threads;

@@ -20,16 +20,24 @@ struct Ring {
 
     // Called by a whole warp, before barrier_init_fence().
     DEVICE void init(int fillers, int users) const {
-        static_assert(STAGES <= 16, "one lane per barrier");
-        if (lane_index() < 2 * STAGES)
-            barrier_init(barriers + 8 * lane_index(), lane_index() % 2 ? users : fillers);
+        if (elect_one()) {
+#pragma unroll
+            for (int i = 0; i < 2 * STAGES; i++)
+                barrier_init(barriers + 8 * i, i % 2 ? users : fillers);
+        }
     }
 
-    DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
-    DEVICE void wait_full() const { barrier_wait(full(), parity); }
+    DEVICE void wait_empty() const {
+        barrier_wait(empty(), parity ^ 1);
+    }
+    DEVICE void wait_full() const {
+        barrier_wait(full(), parity);
+    }
 
     // One arrival for the calling warp, whose reads of the stage must be over.
-    DEVICE void release() const { barrier_arrive_if(lane_index() == 0, empty()); }
+    DEVICE void release() const {
+        barrier_arrive_if(lane_index() == 0, empty());
+    }
 
     DEVICE void advance() {
         bool wraps = stage == STAGES - 1;

@@ -1,0 +1,65 @@
+/* What the host tells the attention kernels. */
+#ifndef TLF_ATTENTION_PARAMS_H
+#define TLF_ATTENTION_PARAMS_H
+
+#include "attention/sequence.h"
+#include "cuda/tensor_map.h"
+
+typedef struct tlf_attention_params {
+    tlf_tensor_map q_map, k_map, v_map; /* (dim, head, row, batch or page) */
+    tlf_batch batch;
+
+    /* A unit of work is numbered by (sequence, head tile, query tile or pair, split). A tile's row
+     * r is query r / pack and head r % pack. */
+    tlf_divisor splits;
+    tlf_divisor head_tiles;
+    tlf_divisor pack;
+    tlf_divisor group;        /* query heads per KV head */
+    tlf_divisor tile_queries; /* rows / pack */
+    tlf_divisor page_size;
+    int32_t units;   /* an upper bound when q is packed */
+    int32_t paired;  /* see tlf_attention_plan */
+    int32_t cluster; /* likewise */
+    int32_t segment; /* the keys in one TMA box: a divisor of the block, and of the page */
+    int32_t dim;
+
+    /* The softmax takes exp(to_logit * s). Usually s is q . k itself, and to_logit the scale. With
+     * `transform`, s first becomes the finished logit, and to_logit is 1. */
+    int32_t transform;
+    float to_logit;
+    float to_log2; /* to_logit * log2(e) */
+    float slack;   /* how far s may pass a row's reference before the row is rescaled */
+    float scale;   /* with a softcap, divided by it */
+    float softcap;
+
+    /* Strides are in elements. With splits that do not merge on chip, out and lse are the fp32
+     * partial results in the workspace. */
+    int32_t mask_dtype, sinks_dtype;
+    void *out;
+    float *lse;
+    const void *mask;
+    const void *sinks;
+    struct tlf_row_strides {
+        int64_t split, batch, row, head;
+    } out_strides, lse_strides;
+    int64_t mask_strides[4];
+    int64_t sinks_stride;
+} tlf_attention_params;
+
+static_assert(sizeof(tlf_attention_params) == 768, "C and CUDA must agree on the layout");
+
+enum { TLF_KIND_plain, TLF_KIND_general };
+
+#define TLF_ATTENTION_BLOCKS_PER_SM(dim, rows) ((rows) == 64 && (dim) <= 128 ? 2 : 1)
+
+/* Shared memory: Q, the K ring, the V ring, control words, and the inbox of an on-chip merge. */
+enum { TLF_ATTENTION_CONTROL_BYTES = 512 };
+
+TLF_INLINE int tlf_attention_shared_bytes(int dim, int rows, int keys, int stages, int q_stages) {
+    return 2 * dim * (q_stages * rows + 2 * stages * keys) + TLF_ATTENTION_CONTROL_BYTES;
+}
+
+/* For each of four warps: its accumulators and its rows' lse, as 16 bytes a lane. */
+#define TLF_ATTENTION_WARP_INBOX_BYTES(dim) (((dim) / 8 + 1) * 512)
+
+#endif
