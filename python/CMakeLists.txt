@@ -40,7 +40,6 @@ add_dependencies(tilefish_python tilefish_native)
 # scikit-build-core adds the Python sources itself. A wheel cannot hold symbolic links, so the
 # library goes in once, under the name that the loader asks for.
 if(SKBUILD)
-  set_target_properties(tilefish_cli PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS tilefish_native tilefish_cli DESTINATION tilefish COMPONENT python)
   install(PROGRAMS ${package}/$<TARGET_SONAME_FILE_NAME:tilefish> DESTINATION tilefish
           COMPONENT python)

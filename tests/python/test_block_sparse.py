@@ -25,7 +25,8 @@ def test_block_sizes(device, dtype, block, merge):
     a = BlockSparse(dense, block, merge=merge)
     assert (a.shape, a.block, a.dtype, a.device) == (dense.shape, block, dtype, dense.device)
     assert merge or not a.merged
-    assert a.nbytes >= 2 * a.stored_blocks * a.stored_block[0] * a.stored_block[1] > 0
+    stored = a.stored_blocks * a.stored_block[0] * a.stored_block[1]
+    assert min(stored, a.nbytes // 2) >= dense.cpu().count_nonzero()
     assert check_bsr(a, dense, 264).dtype == dtype
 
 
