@@ -3,7 +3,7 @@
 #include "bsr/params.h"
 #include "cuda/ptx/thread.cuh"
 
-extern "C" __global__ void __launch_bounds__(TLF_BSR_PASS_THREADS)
+extern "C" __global__ void __launch_bounds__(TLF_BSR_PASS_THREADS, 4)
     tlf_bsr_gather_pieces(const __grid_constant__ tlf_bsr_gather gather) {
     constexpr int CORE_MATRIX_ROWS = 8;
     wait_for_prior_grid();

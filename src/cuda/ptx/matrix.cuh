@@ -1,0 +1,35 @@
+// Four 8 x 8 matrices of 16-bit elements, between shared memory and a warp's registers.
+//
+// Lane l gives the address of row l % 8 of matrix l / 8. With g = lane / 4 and q = lane % 4,
+// register i holds columns 2q and 2q + 1 of row g of matrix i, or with TRANSPOSE of its transpose.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+
+template <bool TRANSPOSE>
+DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(address)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(address)
+                     : "memory");
+}
+
+template <bool TRANSPOSE>
+DEVICE void store_matrices(uint32_t address, uint4 m) {
+    if constexpr (TRANSPOSE)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(address), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+                     : "memory");
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(address), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+                     : "memory");
+}

@@ -1,0 +1,19 @@
+// Asynchronous stores from shared to global memory. Each thread tracks those that it issued.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+#include "cuda/tensor_map.h"
+
+// Issues one box as a group of its own. What lies outside the tensor is not written.
+DEVICE void store_box(const tlf_tensor_map &map, uint32_t from, int x, int y) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];\n"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(from), "r"(x), "r"(y)
+                 : "memory");
+}
+
+// Waits until at most PENDING of this thread's boxes are still reading shared memory.
+template <int PENDING>
+DEVICE void wait_for_box_reads() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
