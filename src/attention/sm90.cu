@@ -353,14 +353,7 @@ struct Attention {
     }
 };
 
-#define KERNEL(name, ...)                                                                          \
-    using name##_kernel = Attention<TLF_ELEMENT, __VA_ARGS__>;                                     \
-    extern "C" __global__ void __launch_bounds__(name##_kernel::THREADS,                           \
-                                                 name##_kernel::BLOCKS_PER_SM)                     \
-        name(const __grid_constant__ Params p) {                                                   \
-        name##_kernel::run(p);                                                                     \
-    }
 #define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
-    KERNEL(attention_sm90_d##dim##_q##rows##_k##keys##_##kind, dim, rows, keys, stages, q_stages,  \
-           TLF_KIND_##kind)
+    TLF_KERNEL(attention_sm90_d##dim##_q##rows##_k##keys##_##kind, Params,                         \
+               Attention<TLF_ELEMENT, dim, rows, keys, stages, q_stages, TLF_KIND_##kind>)
 #include "attention/variants.def"

@@ -62,19 +62,25 @@ TLF_INLINE int tlf_unit_magnitude_bit(int c) {
     return 9 - 3 * c;
 }
 
-/* The scale of values 16 * block to 16 * block + 15 of a row of matrix l. In every layout, the
+/* The scale of values 16 * block to 16 * block + 15 of a row of matrix l, plain or blocked. The
  * scales of blocks 4i to 4i + 3 are adjacent. */
-TLF_INLINE uint8_t *tlf_nvfp4_scale_at(const tlf_nvfp4_matrix *m, int64_t l, int32_t row,
-                                       int32_t block) {
-    if (m->layout == TLF_NVFP4_PREPACKED_V1)
-        return m->data + l * m->data_batch_stride +
-               tlf_unit_offset(m->rows, row, block * TLF_NVFP4_BLOCK) + TLF_UNIT_CODE_BYTES +
-               (row % TLF_UNIT_ROWS * 8 + block % 8);
+TLF_INLINE uint8_t *tlf_nvfp4_raw_scale_at(const tlf_nvfp4_matrix *m, int64_t l, uint32_t row,
+                                           uint32_t block) {
     uint8_t *scales = m->scales + l * m->scale_batch_stride;
     if (m->layout == TLF_NVFP4_PLAIN)
         return scales + row * m->scale_row_stride + block;
-    int64_t tile = (int64_t)(row / 128) * ((m->k + 63) / 64) + block / 4;
+    int64_t tile = (int64_t)(row / 128) * ((uint32_t)(m->k + 63) / 64) + block / 4;
     return scales + tile * 512 + (row % 32 * 16 + row % 128 / 32 * 4 + block % 4);
+}
+
+/* The same in any layout. */
+TLF_INLINE uint8_t *tlf_nvfp4_scale_at(const tlf_nvfp4_matrix *m, int64_t l, int32_t row,
+                                       int32_t block) {
+    if (m->layout != TLF_NVFP4_PREPACKED_V1)
+        return tlf_nvfp4_raw_scale_at(m, l, (uint32_t)row, (uint32_t)block);
+    return m->data + l * m->data_batch_stride +
+           tlf_unit_offset(m->rows, row, block * TLF_NVFP4_BLOCK) + TLF_UNIT_CODE_BYTES +
+           (row % TLF_UNIT_ROWS * 8 + block % 8);
 }
 
 #endif

@@ -6,10 +6,25 @@
 
 extern const tlf_variant_names tlf_nvfp4_names;
 
+#define TLF_NVFP4_NAME(tokens, rows, consumers, kind)                                              \
+    "sm90_t" #tokens "_r" #rows "_w" #consumers "_" #kind
+
+/* A row of variants.def, for one kind of weights. */
+typedef struct tlf_nvfp4_variant {
+    int tokens, rows, consumers, stages, per_sm, cycles;
+    bool prepacked;
+} tlf_nvfp4_variant;
+
+extern const tlf_nvfp4_variant tlf_nvfp4_variants[];
+
+/* How many matrices a holds: L, or 1 if all batch entries share one. */
+int tlf_nvfp4_a_batch(const tlf_nvfp4_problem *problem);
+
 typedef struct tlf_nvfp4_plan {
     tlf_choice choice;
     size_t workspace_bytes;
-    bool staged; /* whether a first pass rewrites a into the workspace */
+    bool staged;      /* whether a first pass rewrites a into the workspace */
+    int tile_columns; /* of out */
     int blocks;
 } tlf_nvfp4_plan;
 

@@ -40,7 +40,13 @@ DEVICE void copy_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t b
                  : "memory");
 }
 
-// The same, into every block of the cluster whose bit is set, each counting on its own barrier.
+// Asks L2 to fetch what a copy_bytes() will read.
+DEVICE void prefetch_bytes(const void *from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// A copy_bytes() into every block of the cluster whose bit is set, each counting on its own
+// barrier.
 DEVICE void multicast_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier,
                             uint16_t blocks) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -60,4 +66,8 @@ DEVICE void copy_word(uint32_t to, const void *from, bool valid) {
 // of the barrier's counted arrivals.
 DEVICE void barrier_track_words(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void wait_for_words() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }

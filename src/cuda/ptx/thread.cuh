@@ -5,6 +5,15 @@
 
 #define DEVICE __device__ __forceinline__
 
+// Defines the kernel `name` from a class with THREADS, BLOCKS_PER_SM and run(params).
+#define TLF_KERNEL(name, Params, ...)                                                              \
+    using name##_class = __VA_ARGS__;                                                              \
+    extern "C" __global__ void __launch_bounds__(name##_class::THREADS,                            \
+                                                 name##_class::BLOCKS_PER_SM)                      \
+        name(const __grid_constant__ Params p) {                                                   \
+        name##_class::run(p);                                                                      \
+    }
+
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr int WARPGROUP = 128;
 

@@ -1,0 +1,107 @@
+// Decoding e2m1 codes and e4m3 scales in registers, exactly.
+//
+// A code's three magnitude bits, put under the lowest two exponent bits and the highest fraction
+// bit of a 16-bit float, read as its value times a tiny power of two; 0.5 is then subnormal. The
+// scale takes as much of that power as it can hold, and leaves every product at 2^-7 of its value.
+// Every multiplication by a constant below is two shifts in one instruction, whose stray copies
+// fall on bits that the last mask drops.
+#pragma once
+
+#include "cuda/ptx/number.cuh"
+
+constexpr float DECODED_TO_TRUE = 128;
+
+// One of a pair's elements in both halves. It costs nothing as an operand of a multiplication.
+DEVICE uint32_t both_halves(uint32_t pair, int half) {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+    return pair;
+}
+
+// The bits of `a` where `mask` is set, and of `b` elsewhere.
+DEVICE uint32_t blend(uint32_t mask, uint32_t a, uint32_t b) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
+    return a;
+}
+
+DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return pair;
+}
+
+// prepacked() turns a word of layout.h into its four pairs. raw() turns eight consecutive codes
+// into the pairs (c, c + 4). scales() takes two e4m3 bytes.
+template <class T>
+struct Decode;
+
+template <>
+struct Decode<f16> {
+    static constexpr uint32_t BITS = 0x8e008e00;
+
+    static DEVICE uint32_t scales(uint16_t bytes) {
+        return f16::multiply(e4m3_pair_to_f16(bytes), 0x58005800); // 2^7
+    }
+    static DEVICE void prepacked(uint32_t w, uint32_t (&pairs)[4]) {
+        pairs[0] = w & BITS;
+        pairs[1] = w << 3 & BITS;
+        pairs[2] = (w & 0x40384038) * (1 << 6 | 1 << 1) & BITS;
+        pairs[3] = (w & 0x20072007) * (1 << 9 | 1 << 2) & BITS;
+    }
+    static DEVICE void raw(uint32_t w, uint32_t (&pairs)[4]) {
+        uint32_t even = blend(0x80808080, w << 4, w << 1), odd = blend(0x80808080, w, w >> 3);
+        pairs[0] = even << 8 & BITS;
+        pairs[1] = odd << 8 & BITS;
+        pairs[2] = even & BITS;
+        pairs[3] = odd & BITS;
+    }
+};
+
+template <>
+struct Decode<bf16> {
+    static constexpr uint32_t BITS = 0x81c081c0;
+
+    static DEVICE uint32_t scales(uint16_t bytes) {
+        uint32_t pair = e4m3_pair_to_f16(bytes);
+        return bf16::multiply(bf16::pack(f16::widen(pair), f16::widen(pair >> 16)),
+                              0x7b007b00); // 2^119
+    }
+    static DEVICE void prepacked(uint32_t w, uint32_t (&pairs)[4]) {
+        uint32_t up = w << 3;
+        pairs[0] = blend(0x80008000, w, w >> 3) & BITS;
+        pairs[1] = blend(0x80008000, up, w) & BITS;
+        pairs[2] = blend(0x80008000, w << 1, up) & BITS;
+        pairs[3] = (w & 0x20072007) * (1 << 6 | 1 << 2) & BITS;
+    }
+    static DEVICE void raw(uint32_t w, uint32_t (&pairs)[4]) {
+#pragma unroll
+        for (int byte = 0; byte < 2; byte++, w >>= 8) {
+            pairs[2 * byte] = (w & 0x000f000f) * (1 << 12 | 1 << 6) & BITS;
+            pairs[2 * byte + 1] = (w & 0x00f000f0) * (1 << 8 | 1 << 2) & BITS;
+        }
+    }
+};
+
+// A thread's share of one weight row for one step of K: 32 codes and the scales that they need.
+//
+// Prepacked, these are the codes that wgmma wants from this thread, four from each block. Raw, they
+// are the two whole blocks at k = 32q, and the activations have been put in the matching order.
+template <class T, bool PREPACKED>
+struct RowShare {
+    uint32_t words[4];
+    uint32_t scale_bytes[PREPACKED ? 2 : 1];
+
+    // The register operands of k16 slices 2j and 2j + 1, two each.
+    DEVICE void decode(int j, uint32_t (&pairs)[4]) const {
+        uint32_t bytes = PREPACKED ? scale_bytes[j / 2 * PREPACKED] >> j % 2 * 16 : scale_bytes[0];
+        uint32_t scales = Decode<T>::scales(bytes);
+        if (PREPACKED)
+            Decode<T>::prepacked(words[j], pairs);
+        else
+            Decode<T>::raw(words[j], pairs);
+#pragma unroll
+        for (int c = 0; c < 4; c++)
+            pairs[c] = T::multiply(pairs[c], both_halves(scales, PREPACKED ? c / 2 : j / 2));
+    }
+};

@@ -1,0 +1,275 @@
+// NVFP4 GEMM on Hopper: plain, gated and grouped from one main loop.
+//
+// It computes the transpose. Weights are decoded in registers and are wgmma's register operand;
+// tokens are its N. Of a warp's 16 rows, 8 come from each half of the tile, so a thread holds the
+// gate's and the up projection's sum for the same output, from one load of the activations.
+//
+// Warpgroup 0 produces. Prepacked weights take it one bulk copy per half. Raw ones take a TMA box
+// of codes, and its threads gather the scales. The other warpgroups each own 64 or 128 weight rows,
+// and decode the next slices while the last ones multiply.
+//
+// Shared memory: activation stages (two 64-wide strips, 128-byte swizzle) | weight stages |
+// barriers | group table. A stage is 128 of K.
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/ring.cuh"
+#include "nvfp4/codes.h"
+#include "nvfp4/epilogue.cuh"
+
+template <class T, int TOKENS, int ROWS, int CONSUMERS, int STAGES, int PER_SM, bool PREPACKED>
+struct Gemm {
+    static constexpr int ACCS = ROWS / 64 / CONSUMERS, WARPS = 4 * CONSUMERS, HALF_ROWS = ROWS / 2;
+    static_assert(ACCS == 1 || ACCS == 2, "a warpgroup owns 64 or 128 rows");
+    static constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP, BLOCKS_PER_SM = PER_SM;
+    static constexpr int LAUNCH_REGISTERS = 65536 / (THREADS * PER_SM) / 8 * 8;
+    static constexpr int PRODUCER_REGISTERS = PER_SM == 2 ? 48 : 56;
+    static constexpr int CONSUMER_REGISTERS =
+        (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+
+    // A half holds prepacked units, or else 64 bytes of codes for each row and then 8 of scales.
+    static constexpr int STRIP_BYTES = TOKENS * 128, A_BYTES = 2 * STRIP_BYTES;
+    static constexpr int HALF_BYTES = HALF_ROWS / TLF_UNIT_ROWS * TLF_UNIT_BYTES;
+    static constexpr int RAW_CODE_BYTES = HALF_ROWS * 64;
+    static constexpr int WEIGHTS_AT = STAGES * A_BYTES;
+    static constexpr int RING_AT = STAGES * TLF_NVFP4_STAGE_BYTES(TOKENS, ROWS);
+    static constexpr int INBOX_BARRIERS_AT = RING_AT + Ring<STAGES>::BYTES;
+    static constexpr int GROUPS_AT = INBOX_BARRIERS_AT + 8 * WARPS;
+    static_assert(GROUPS_AT + GroupTable::BYTES <= RING_AT + TLF_NVFP4_CONTROL_BYTES, "they fit");
+    static_assert(HALF_BYTES % 128 == 0, "TMA writes to multiples of 128 bytes");
+
+    static DEVICE GroupTable groups() { return {shared_base() + GROUPS_AT}; }
+
+    static DEVICE uint32_t half_at(int stage, int half) {
+        return shared_base() + WEIGHTS_AT + (2 * stage + half) * HALF_BYTES;
+    }
+
+    static DEVICE int first_row(const Params &p, const Tile &t, int half) {
+        return t.column + half * p.half_offset;
+    }
+
+    // The units of a half that exist. The rest of its stage keeps old bytes, for rows never stored.
+    struct Units {
+        const uint8_t *at;
+        uint32_t bytes;
+
+        DEVICE Units(const Params &p, const Tile &t, int half, int step) {
+            const tlf_nvfp4_matrix &m = p.halves[half];
+            int row = first_row(p, t, half);
+            at = m.data + t.l * m.data_batch_stride + tlf_unit_offset(p.n, row, step * TLF_UNIT_K);
+            bytes = (unsigned)(min(max(p.n - row, 0), HALF_ROWS) + TLF_UNIT_ROWS - 1) /
+                    TLF_UNIT_ROWS * TLF_UNIT_BYTES;
+        }
+    };
+
+    static DEVICE void start_copies(const Params &p, const Tile &t, const Ring<STAGES> &ring) {
+        Units units[2] = {{p, t, 0, t.step}, {p, t, 1, t.step}};
+        int raw_bytes = p.codes_by_tma ? 2 * RAW_CODE_BYTES : 0;
+        barrier_expect(ring.full(),
+                       A_BYTES + (PREPACKED ? units[0].bytes + units[1].bytes : raw_bytes));
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint32_t to = half_at(ring.stage, half);
+            if (PREPACKED && units[half].bytes)
+                copy_bytes(to, units[half].at, units[half].bytes, ring.full());
+            if (!PREPACKED && p.codes_by_tma)
+                copy_box(to, p.code_maps[half], ring.full(), t.step * (TLF_UNIT_K / 2),
+                         first_row(p, t, half), p.halves[half].data_batch_stride ? t.l : 0);
+        }
+#pragma unroll
+        for (int strip = 0; strip < 2; strip++)
+            copy_box(shared_base() + ring.stage * A_BYTES + strip * STRIP_BYTES, p.a_map,
+                     ring.full(), t.step * TLF_UNIT_K + 64 * strip, t.token, p.a_batched ? t.l : 0);
+    }
+
+    // The producer warpgroup's share of a raw half: whatever TMA cannot address. What lies outside
+    // the matrix becomes zeros.
+    static DEVICE void gather_raw(const Params &p, const Tile &t, int half, uint32_t to) {
+        const tlf_nvfp4_matrix &m = p.halves[half];
+        int row = first_row(p, t, half), first_block = t.step * 8, blocks = m.k / TLF_NVFP4_BLOCK;
+        if (p.scales_by_word) {
+#pragma unroll
+            for (int first = 0; first < 2 * HALF_ROWS; first += WARPGROUP) {
+                int i = first + threadIdx.x, r = row + i / 2, block = first_block + i % 2 * 4;
+                bool inside = r < p.n && block < blocks;
+                if (first + WARPGROUP <= 2 * HALF_ROWS || i < 2 * HALF_ROWS)
+                    copy_word(to + RAW_CODE_BYTES + 4 * i,
+                              inside ? tlf_nvfp4_raw_scale_at(&m, t.l, r, block) : m.scales,
+                              inside);
+            }
+            if (p.codes_by_tma)
+                return;
+        }
+#pragma unroll 1
+        for (int i = threadIdx.x; i < 8 * HALF_ROWS; i += WARPGROUP) {
+            int r = row + i / 8, block = first_block + i % 8;
+            bool inside = r < p.n && block < blocks;
+            if (!p.scales_by_word)
+                store_shared8(to + RAW_CODE_BYTES + i,
+                              inside ? *tlf_nvfp4_raw_scale_at(&m, t.l, r, block) : 0);
+            if (!p.codes_by_tma) {
+                const uint8_t *at = m.data + t.l * m.data_batch_stride + r * m.data_row_stride;
+                uint64_t codes = inside ? tlf_load_bytes8(at + block * 8) : 0;
+                store_shared32(to + 8 * i, codes);
+                store_shared32(to + 8 * i + 4, codes >> 32);
+            }
+        }
+    }
+
+    static DEVICE void produce(const Params &p, int warp) {
+        if (PREPACKED && warp > 0)
+            return;
+        Ring<STAGES> ring(shared_base() + RING_AT);
+        Schedule<TOKENS> schedule(p, groups());
+        for (Tile t; schedule.next(p, t);) {
+#pragma unroll 1
+            for (; t.step < t.end_step; t.step++, ring.advance()) {
+                ring.wait_empty();
+                if (warp == 0 && elect_one())
+                    start_copies(p, t, ring);
+                if (!PREPACKED) {
+                    gather_raw(p, t, 0, half_at(ring.stage, 0));
+                    gather_raw(p, t, 1, half_at(ring.stage, 1));
+                    barrier_track_words(ring.full());
+                    __syncwarp();
+                    barrier_arrive_if(lane_index() == 0, ring.full());
+                }
+            }
+        }
+        if (!PREPACKED)
+            wait_for_words();
+    }
+
+    using Share = RowShare<T, PREPACKED>;
+
+    static DEVICE Share load_share(uint32_t half, int unit) {
+        int g = lane_index() / 4, q = lane_index() % 4;
+        uint32_t at = half + unit * (PREPACKED ? TLF_UNIT_BYTES : TLF_UNIT_CODE_BYTES);
+        uint4 words = load_shared128(at + lane_index() * 16);
+        Share share = {{words.x, words.y, words.z, words.w}};
+        if constexpr (PREPACKED) {
+            uint2 scales = load_shared64(at + TLF_UNIT_CODE_BYTES + 8 * g);
+            share.scale_bytes[0] = scales.x, share.scale_bytes[1] = scales.y;
+        } else {
+            share.scale_bytes[0] = load_shared16(half + RAW_CODE_BYTES + unit * 64 + 8 * g + 2 * q);
+        }
+        return share;
+    }
+
+    // A batch is four wgmmas: 64 of K for one accumulator, or 32 for each of two.
+    static constexpr int BATCHES = 2 * ACCS;
+
+    static DEVICE void multiply_batch(int batch, const Share (&shares)[ACCS][2], Descriptor tokens,
+                                      uint32_t (&operands)[16], float (&sums)[ACCS][TOKENS / 2]) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                uint32_t pairs[4];
+                shares[i % ACCS][half].decode((2 * batch + i) / ACCS, pairs);
+#pragma unroll
+                for (int c = 0; c < 4; c++)
+                    operands[8 * i + 2 * c + half] = pairs[c];
+            }
+        pin(operands);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int slice = (2 * batch + i / 2) / ACCS * 2 + i % 2;
+            Mma<TOKENS>::template registers<T, K_MAJOR>(
+                sums[i / 2 % ACCS], operands + 4 * i,
+                tokens + (slice / 4 * STRIP_BYTES + slice % 4 * 32), true);
+        }
+        wgmma_commit();
+    }
+
+    static DEVICE void multiply_tile(int steps, int warp, Ring<STAGES> &ring,
+                                     float (&sums)[ACCS][TOKENS / 2]) {
+        uint32_t operands[2][16], held = 0; // the empty barrier of the stage still being multiplied
+#pragma unroll
+        for (int a = 0; a < ACCS; a++)
+            pin(sums[a]);
+#pragma unroll 1
+        for (; steps > 0; steps--, ring.advance()) {
+            ring.wait_full();
+            Share shares[ACCS][2];
+#pragma unroll
+            for (int i = 0; i < 2 * ACCS; i++)
+                shares[i / 2][i % 2] = load_share(half_at(ring.stage, i % 2), warp * ACCS + i / 2);
+            Descriptor tokens = describe_strips(shared_base() + ring.stage * A_BYTES);
+#pragma unroll
+            for (int batch = 0; batch < BATCHES; batch++) {
+                multiply_batch(batch, shares, tokens, operands[batch % 2], sums);
+                wgmma_wait<1>();
+                if (batch == 0)
+                    barrier_arrive_if(held && lane_index() == 0, held);
+            }
+            held = ring.empty();
+        }
+        wgmma_wait<0>();
+#pragma unroll
+        for (int a = 0; a < ACCS; a++)
+            pin(sums[a]);
+        barrier_arrive_if(held && lane_index() == 0, held);
+    }
+
+    static DEVICE uint32_t inbox_barrier(int warp) {
+        return shared_base() + INBOX_BARRIERS_AT + 8 * warp;
+    }
+
+    static DEVICE void consume(const Params &p, int warp) {
+        Ring<STAGES> ring(shared_base() + RING_AT);
+        Schedule<TOKENS> schedule(p, groups());
+        for (Tile t; schedule.next(p, t);) {
+            Scales scales(p, t);
+            float sums[ACCS][TOKENS / 2] = {};
+            multiply_tile(t.end_step - t.step, warp, ring, sums);
+            if (!schedule.split ||
+                sum_splits<WARPS>(p, warp, shared_base(), inbox_barrier(warp), sums))
+                store_tile(p, t, warp, scales, sums);
+        }
+    }
+
+    // While the kernel ahead is still ending, L2 can already fetch the first weights: it stays
+    // coherent even if that kernel writes them.
+    static DEVICE void prefetch_weights(const Params &p) {
+        Tile t;
+        if (!PREPACKED || p.ends || !Schedule<TOKENS>(p, groups()).next(p, t))
+            return;
+        int step = t.step + lane_index() / 2;
+        Units units(p, t, lane_index() % 2, step);
+        if (step < min(t.end_step, t.step + STAGES) && units.bytes)
+            prefetch_bytes(units.at, units.bytes);
+    }
+
+    static DEVICE void run(const Params &p) {
+        int warp = warp_index();
+        if (warp == 0 && p.steps && elect_one())
+            prefetch_map(p.a_map);
+        if (warp == 1)
+            Ring<STAGES>(shared_base() + RING_AT).init(PREPACKED ? 1 : 5, WARPS);
+        if (warp >= 4 && elect_one())
+            barrier_init(inbox_barrier(warp - 4), 1);
+        barrier_init_fence();
+        __syncthreads();
+        if (warp == 2)
+            prefetch_weights(p);
+        wait_for_prior_grid();
+        release_next_grid();
+        if (p.ends)
+            groups().template build<TOKENS>(p, warp);
+        if (warp < 4) {
+            shrink_registers<PRODUCER_REGISTERS>();
+            produce(p, warp);
+        } else {
+            grow_registers<CONSUMER_REGISTERS>();
+            consume(p, warp - 4);
+        }
+    }
+};
+
+#define TILE(tokens, rows, consumers, stages, per_sm, cycles)                                      \
+    TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_w##consumers##_prepacked, Params,                  \
+               Gemm<TLF_ELEMENT, tokens, rows, consumers, stages, per_sm, true>)                   \
+    TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_w##consumers##_raw, Params,                        \
+               Gemm<TLF_ELEMENT, tokens, rows, consumers, stages, per_sm, false>)
+#include "nvfp4/variants.def"
