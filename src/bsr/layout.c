@@ -32,6 +32,8 @@ static tlf_bsr_counts count_boxes(const boxes *b, tlf_bsr_format format) {
         counts.steps += steps_of(b, band);
         counts.longest = tlf_max(counts.longest, steps_of(b, band));
     }
+    for (int64_t band = 0; band < counts.bands; band++)
+        counts.outsized += steps_of(b, band) * counts.bands > 2 * counts.steps;
     int64_t entries = tlf_bsr_entries(&b->rows);
     for (int64_t i = 0; i < entries; i++)
         counts.blocks += b->rows.columns[i] * b->rows.width % format.width == 0;

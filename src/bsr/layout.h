@@ -8,7 +8,8 @@
 /* The size of a matrix in one format. */
 typedef struct tlf_bsr_counts {
     int64_t blocks, bands, steps, pieces;
-    int64_t longest; /* the most steps in a band */
+    int64_t longest;  /* the most steps in a band */
+    int64_t outsized; /* the bands of more than twice the mean length */
 } tlf_bsr_counts;
 
 typedef struct tlf_bsr_layout {

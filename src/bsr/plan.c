@@ -20,6 +20,7 @@ static const double BOX_NS = 30;            /* each load of B beyond a step's fi
 static const double STACKED_STEP_NS = 150;  /* a step of a stack overlaps little with the next */
 static const double STACKED_ROW_NS = 16;    /* testing one block row's bits of the mask */
 static const double STACKED_PIECE_NS = 25;  /* the least that a piece takes */
+static const double PLACING_NS = 80;        /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.1; /* merging costs memory, so it must win clearly */
 
 static int cluster_for(tlf_bsr_variant v, int64_t n, tlf_choice request) {
@@ -34,24 +35,30 @@ static int64_t strips_for(tlf_bsr_variant v, int64_t n, int cluster) {
     return tlf_ceil_div(n, (int64_t)v.columns * cluster);
 }
 
-/* A step takes as long as the slower of its arithmetic and its loads. */
-static double step_ns(tlf_bsr_variant v, int box, double pieces, int cluster) {
+/* The mean step takes as long as the slower of its arithmetic and its loads. */
+static double step_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_counts *counts,
+                      int cluster) {
+    double pieces = (double)counts->pieces / (double)tlf_max(counts->steps, 1);
     double piece_size = v.height * TLF_BSR_SLICE;
     double piece_ns = 2 * piece_size * v.columns / FLOPS_PER_NS;
     double compute = v.stack == 1 ? pieces * piece_ns
                                   : STACKED_STEP_NS + v.stack * STACKED_ROW_NS +
                                         pieces * fmax(piece_ns, STACKED_PIECE_NS);
     double bytes = 2 * (pieces * piece_size / cluster + TLF_BSR_STEP_DEPTH * v.columns);
-    int boxes = TLF_BSR_STEP_DEPTH / box;
+    int boxes = TLF_BSR_STEP_DEPTH / tlf_bsr_box(format);
     return fmax(compute, bytes / L2_BYTES_PER_NS) + (boxes - 1) * BOX_NS;
+}
+
+static double mean_tile_ns(const tlf_bsr_counts *counts, double step) {
+    return (double)counts->steps / (double)tlf_max(counts->bands, 1) * step + TILE_NS;
 }
 
 static double product_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_counts *counts,
                          int64_t n, int cluster, const tlf_gpu *gpu) {
-    double steps = (double)counts->steps, bands = (double)tlf_max(counts->bands, 1);
-    double step = step_ns(v, tlf_bsr_box(format), (double)counts->pieces / fmax(steps, 1), cluster);
-    double rounds = ceil(bands * (double)strips_for(v, n, cluster) / gpu->clusters[cluster]);
-    return fmax(rounds * (steps / bands * step + TILE_NS),
+    double step = step_ns(v, format, counts, cluster);
+    int64_t rounds =
+        tlf_ceil_div(counts->bands * strips_for(v, n, cluster), gpu->clusters[cluster]);
+    return fmax((double)rounds * mean_tile_ns(counts, step),
                 (double)counts->longest * step + TILE_NS);
 }
 
@@ -211,6 +218,13 @@ static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clu
                          round(sqrt((double)clusters * band_bytes / strip_bytes)));
 }
 
+/* Whether the scheduler warp can place a whole round of units while one tile runs. */
+static bool affords_greedy(const tlf_bsr *a, tlf_bsr_variant v, int cluster, int64_t clusters) {
+    return clusters <= TLF_BSR_GREEDY_CLUSTERS && a->counts.longest < TLF_BSR_GREEDY_STEPS &&
+           (double)clusters * PLACING_NS <
+               mean_tile_ns(&a->counts, step_ns(v, a->format, &a->counts, cluster));
+}
+
 static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu,
                                 tlf_bsr_plan *plan) {
     tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
@@ -219,10 +233,13 @@ static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *g
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
     int64_t clusters = tlf_min(gpu->clusters[cluster], bands * strips);
     int64_t panel = panel_strips(problem->a, (int64_t)v.columns * cluster, clusters, gpu);
+    bool greedy = bands * strips > clusters && affords_greedy(problem->a, v, cluster, clusters);
     plan->schedule = (tlf_bsr_schedule){.clusters = (int32_t)clusters,
                                         .bands = (int32_t)bands,
+                                        .outsized = (int32_t)problem->a->counts.outsized,
                                         .strips = (int32_t)strips,
-                                        .panel_strips = (int32_t)tlf_clamp(panel, 1, strips)};
+                                        .panel_strips = (int32_t)tlf_clamp(panel, 1, strips),
+                                        .greedy = greedy};
     return TLF_OK;
 }
 

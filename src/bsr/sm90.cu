@@ -1,13 +1,17 @@
 // Block-sparse x dense on Hopper: a persistent kernel whose tile is one band by COLUMNS of B.
 //
-// One producer warp fills a ring, a step per stage, and one or two consumer warpgroups multiply.
+// A scheduler warp names the tiles, a producer warp fills a ring with a step per stage, and one or
+// two consumer warpgroups multiply.
+//
 // The blocks of a cluster work on the same band side by side: each loads a share of the step's
 // pieces for all of them, so a stage is empty only when every block's consumers have released it.
 //
 // Shared memory: the stages, each B's slices and then the pieces; the epilogue's buffers; barriers;
-// each stage's mask. B lies box after box. Row-major, a box is strips of 64 columns with a swizzled
-// line of 128 bytes per k. Column-major, it has a swizzled line of 32, 64 or 128 bytes per column.
+// each stage's mask; the tile queue. B lies box after box. Row-major, a box is strips of 64 columns
+// with a swizzled line of 128 bytes per k. Column-major, it has a swizzled line of 32, 64 or 128
+// bytes per column.
 #include "bsr/sm90_epilogue.cuh"
+#include "bsr/sm90_scheduler.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -74,26 +78,33 @@ DEVICE void load_step(const tlf_bsr_params &p, const tlf_bsr_step &step, int col
     ring.advance();
 }
 
-// The lanes hold 32 steps, and the 32 after them are already on their way.
+template <class S>
+DEVICE void load_steps(const tlf_bsr_params &p, const tlf_bsr_step &held, int first_lane,
+                       int end_lane, int column, Ring<S::STAGES> &ring) {
+#pragma unroll 1
+    for (int lane = first_lane; lane < end_lane; lane++)
+        load_step<S>(p, step_of_lane<S>(held, lane), column, ring);
+}
+
+// The lanes hold up to 32 steps. The next batch is requested a few steps before it is needed, and
+// no sooner, since at first the scheduler may not know the next tile yet.
 template <class S>
 DEVICE void produce(const tlf_bsr_params &p) {
+    constexpr int LEAD = 3;
     Ring<S::STAGES> ring = S::ring();
-    Tiles<S> tiles;
-    Tile tile = tiles.next(p);
-    tlf_bsr_step coming = p.steps[tile.first_step + lane_index()];
-    while (tile.steps >= 0) {
-        Tile next = tiles.next(p);
-        do {
-            tlf_bsr_step held = coming;
-            int count = min(tile.steps, 32);
-            tile.steps -= count;
-            tile.first_step += count;
-            coming = p.steps[(tile.steps ? tile.first_step : next.first_step) + lane_index()];
-#pragma unroll 1
-            for (int lane = 0; lane < count; lane++)
-                load_step<S>(p, step_of_lane<S>(held, lane), tile.column, ring);
-        } while (tile.steps);
-        tile = next;
+    TileQueue<S> tiles;
+    Tile rest = tiles.pop();
+    tlf_bsr_step coming = p.steps[rest.first_step + lane_index()];
+    while (rest.steps >= 0) {
+        tlf_bsr_step held = coming;
+        int column = rest.column, count = min(rest.steps, 32), early = max(count - LEAD, 0);
+        load_steps<S>(p, held, 0, early, column, ring);
+        rest.first_step += count;
+        rest.steps -= count;
+        if (rest.steps == 0)
+            rest = tiles.pop();
+        coming = p.steps[rest.first_step + lane_index()];
+        load_steps<S>(p, held, early, count, column, ring);
     }
     // Once every stage is empty, no other block has an arrival left for this one, and this one's
     // multicasts have landed. Only then may it exit.
@@ -259,10 +270,10 @@ DEVICE void multiply(float (&d)[S::WIDTH / 2], int steps, int box, int consumer,
 template <class S>
 DEVICE void consume(const tlf_bsr_params &p, int consumer, int warp) {
     Stages<S> ring(p);
-    Tiles<S> tiles;
+    TileQueue<S> tiles;
     Epilogue<S> epilogue = {p, consumer, warp};
     float d[S::WIDTH / 2] = {};
-    for (Tile tile; (tile = tiles.next(p)).steps >= 0;) {
+    for (Tile tile; (tile = tiles.pop()).steps >= 0;) {
         if (S::STACK > 1 || tile.steps == 0)
             clear(d);
         if (p.b_layout == TLF_BSR_B_COLUMNS)
@@ -282,6 +293,7 @@ DEVICE void run(const tlf_bsr_params &p) {
     int warp = warp_index();
     if (warp == 0) {
         S::ring().init(1, 4 * S::CONSUMERS << p.cluster_log2);
+        TileQueue<S>().init();
         barrier_init_fence();
         if (p.box_columns && elect_one())
             prefetch_map(p.b_map);
@@ -296,6 +308,8 @@ DEVICE void run(const tlf_bsr_params &p) {
         shrink_registers<PRODUCER_REGISTERS>();
         if (warp == 0)
             produce<S>(p);
+        else if (warp == 1)
+            Scheduler<S>{p, {}}.run();
     } else {
         grow_registers<CONSUMER_REGISTERS>();
         int consumer = warp / 4 - 1;

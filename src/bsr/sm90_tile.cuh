@@ -1,4 +1,4 @@
-// A variant's tile: its shape, its map of shared memory, and a block's walk through the schedule.
+// A variant's tile: its shape, its map of shared memory, and the queue of a block's tiles.
 #pragma once
 
 #include "bsr/params.h"
@@ -35,6 +35,7 @@ struct Shape {
     static constexpr int OUT_AT = STAGES * STAGE_BYTES;
     static constexpr int BARRIERS_AT = ROOM;
     static constexpr int MASKS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
+    static constexpr int QUEUE_AT = MASKS_AT + 16 * STAGES;
 
     static_assert(STACK == 1 || TRANSPOSED, "only wgmma's N can be a short block's height");
     static_assert(CONSUMERS <= 2 && WIDTH <= 256 && WIDTH % CHUNK == 0, "128 accumulators at most");
@@ -58,29 +59,36 @@ struct Tile {
     int row, column;
 };
 
-// Each lane looks up one of the next 32 tiles, so the warp seldom waits for a band's record.
+// Carries tiles from the scheduler warp to the producer and consumer warps. Whole warps call it.
 template <class S>
-struct Tiles {
-    Tile held;
-    int round = 0;
+struct TileQueue {
+    static constexpr int DEPTH = 8;
+    static_assert(S::QUEUE_AT + Ring<DEPTH>::BYTES + DEPTH * sizeof(Tile) <= TLF_BSR_SHARED_BYTES);
 
-    DEVICE Tile look_up(const tlf_bsr_params &p) const {
-        tlf_bsr_unit unit =
-            tlf_bsr_unit_at(p.schedule, blockIdx.x >> p.cluster_log2, round + lane_index());
-        if (unit.band < 0)
-            return {0, -1, 0, 0};
-        tlf_bsr_band band = p.bands[unit.band];
-        return {band.first_step, band.steps, band.row,
-                ((unit.strip << p.cluster_log2) + cluster_rank()) * S::COLUMNS};
+    Ring<DEPTH> ring{shared_base() + S::QUEUE_AT};
+
+    DEVICE void init() const { ring.init(1, 1 + 4 * S::CONSUMERS); }
+    DEVICE uint32_t slot() const { return ring.barriers + Ring<DEPTH>::BYTES + 16 * ring.stage; }
+
+    DEVICE void push(Tile tile) {
+        ring.wait_empty();
+        if (elect_one()) {
+            store_shared128(slot(), {(uint32_t)tile.first_step, (uint32_t)tile.steps,
+                                     (uint32_t)tile.row, (uint32_t)tile.column});
+            barrier_arrive(ring.full());
+        }
+        __syncwarp();
+        ring.advance();
     }
 
-    DEVICE Tile next(const tlf_bsr_params &p) {
-        if (round % 32 == 0)
-            held = look_up(p);
+    DEVICE Tile pop() {
+        ring.wait_full();
+        uint4 v = load_shared128(slot());
+        Tile tile = {warp_uniform((int)v.x), warp_uniform((int)v.y), warp_uniform((int)v.z),
+                     warp_uniform((int)v.w)};
         __syncwarp();
-        int lane = round++ % 32;
-        return {__shfl_sync(ALL_LANES, held.first_step, lane),
-                __shfl_sync(ALL_LANES, held.steps, lane), __shfl_sync(ALL_LANES, held.row, lane),
-                __shfl_sync(ALL_LANES, held.column, lane)};
+        ring.release();
+        ring.advance();
+        return tile;
     }
 };
