@@ -1,0 +1,274 @@
+/* `tilefish bench`: times one case on some variants, and verifies the output that it timed. The
+ * inputs and the reference are made once for all the variants. */
+#include "bench.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device.h"
+#include "roofline.h"
+#include "timing.h"
+#include "verify.h"
+#include "watchdog.h"
+
+static const double ROTATION_BYTES = 160e6; /* over three times an H100's L2 cache */
+enum { MAX_SETS = 1024, WORKSPACE_GUARD = 256 };
+
+typedef struct {
+    const char *requested;
+    tlf_call_info info;
+    Timing timing;
+    Verdict verdict;
+} Row;
+
+typedef struct {
+    double tflops, tbps, share;
+    const char *limit;
+} Rates;
+
+static Rates rates_of(const Job *job, double seconds) {
+    const Roofline *roofline = device_roofline();
+    double bytes = job->bytes_read + job->bytes_written;
+    double compute = job->flops / roofline->flops, memory = bytes / roofline->bytes;
+    Rates rates = {1e-12 * job->flops / seconds, 1e-12 * bytes / seconds, NAN, "unknown"};
+    if (!isnan(compute + memory)) {
+        rates.share = fmax(compute, memory) / seconds;
+        rates.limit = compute > memory ? "compute" : "memory";
+    }
+    return rates;
+}
+
+static int count_sets(const Job *job, const Options *options) {
+    if (options->warm || job->bytes_read == 0)
+        return 1;
+    int64_t affordable = device.info.memory_bytes / 8 / job_bytes_per_set(job);
+    int64_t wanted = (int64_t)ceil(ROTATION_BYTES / job->bytes_read);
+    return (int)clamp64(min64(wanted, affordable), 1, MAX_SETS);
+}
+
+static void print_heading(const Case *c, const Job *job, const Options *options) {
+    static bool printed_device;
+    const Roofline *roofline = device_roofline();
+    if (!printed_device)
+        printf("%s (%s): limits of %.4g TFLOP/s and %.3g TB/s, %s\n", device.label,
+               device.info.name, 1e-12 * roofline->flops, 1e-12 * roofline->bytes,
+               roofline->source);
+    printed_device = true;
+    Text flags = {0};
+    case_format(c, &flags);
+    printf("\n%s  [%d set%s, %.1f MB; %" PRId64 " samples]\n", flags.data, job->sets,
+           job->sets > 1 ? "s" : "", 1e-6 * job->sets * job->bytes_read, options->samples);
+    printf("  %-40s %9s %9s %9s %7s %8s %7s %14s  %s\n", "variant", "median us", "mean", "p99",
+           "std", "TFLOP/s", "TB/s", "roofline", "output");
+}
+
+static void print_row(const Job *job, const Row *row) {
+    const Timing *t = &row->timing;
+    Text name = {0};
+    bool automatic = !*row->requested && job->op->library_operator != NO_VARIANTS;
+    text_add(&name, "%s%s", automatic ? "auto: " : "",
+             row->info.variant[0] ? row->info.variant : "-");
+    Rates rates = rates_of(job, t->median);
+    printf("  %-40s ", name.data);
+    if (t->median > 0)
+        printf("%9.2f %9.2f %9.2f %7.2f %8.4g %7.3g %5.1f%% %-7s  ", 1e6 * t->median, 1e6 * t->mean,
+               1e6 * t->p99, 1e6 * t->deviation, rates.tflops, rates.tbps, 100 * rates.share,
+               rates.limit);
+    puts(row->verdict.report.length ? "FAILED" : "ok");
+    print_findings(&row->verdict, repeat_command());
+}
+
+static void print_row_json(const Case *c, const Job *job, const Row *row, const Options *options) {
+    const Timing *t = &row->timing;
+    Rates rates = rates_of(job, t->median);
+    printf("{\"operator\": \"%s\", \"case\": ", c->op->name);
+    params_print_json(c->op->params, c->params);
+    printf(", \"device\": \"%s\", \"device_name\": ", device.label);
+    print_json_string(device.info.name);
+    printf(", \"requested\": ");
+    print_json_string(*row->requested ? row->requested : "auto");
+    printf(", \"variant\": ");
+    print_json_string(row->info.variant);
+    printf(", \"sets\": %d, \"warmups\": %" PRId64 ", \"samples\": %" PRId64
+           ", \"calls_per_sample\": %" PRId64 ", \"flops\": %.0f, \"bytes\": %.0f",
+           job->sets, options->warmups, options->samples, t->calls, job->flops,
+           job->bytes_read + job->bytes_written);
+    print_json_number("rotated_mb", 1e-6 * job->sets * job->bytes_read);
+    print_json_number("median_us", 1e6 * t->median);
+    print_json_number("mean_us", 1e6 * t->mean);
+    print_json_number("p99_us", 1e6 * t->p99);
+    print_json_number("std_us", 1e6 * t->deviation);
+    print_json_number("min_us", 1e6 * t->least);
+    print_json_number("tflops", rates.tflops);
+    print_json_number("tb_per_s", rates.tbps);
+    print_json_number("roofline_share", rates.share);
+    print_json_number("worst_error", row->verdict.worst);
+    printf(", \"limit\": \"%s\", \"verified\": %s, \"failure\": ", rates.limit,
+           row->verdict.report.length ? "false" : "true");
+    print_json_string(row->verdict.report.data);
+    printf(", \"repeat\": ");
+    print_json_string(repeat_command());
+    puts("}");
+}
+
+static tlf_status query(Job *job, const Case *c, const char *variant, tlf_call_info *info) {
+    variant = *variant ? variant : NULL;
+    case_announce(c, "bench", variant);
+    watchdog_arm();
+    tlf_status status = job_query(job, variant, info);
+    watchdog_disarm();
+    return status;
+}
+
+static void measure(Job *job, const Case *c, const Options *options, Row *row) {
+    Verdict *verdict = &row->verdict;
+    if (!verify_status(query(job, c, row->requested, &row->info), verdict))
+        return;
+    watchdog_arm();
+    if (verify_status(job_open(job, row->info.workspace_bytes, WORKSPACE_GUARD), verdict)) {
+        job_poison(job, NAN_BYTE);
+        if (verify_status(time_job(job, options, &row->timing), verdict))
+            verify_values(job, row->timing.last_set, verdict);
+    }
+    job_close(job);
+    watchdog_disarm();
+}
+
+/* Drops the variants that refuse the case. That is an error for one that was named outright, and
+ * when none is left. */
+static int keep_accepting(Job *job, const Case *c, Variants *variants) {
+    int kept = 0, code = 0;
+    for (int i = 0; i < variants->count; i++) {
+        const char *name = variants->items[i].name;
+        tlf_call_info info;
+        tlf_status status = query(job, c, name, &info);
+        if (status == TLF_DRIVER_ERROR)
+            fatal(EXIT_DEVICE, "%s", tlf_last_error());
+        if (status == TLF_OK) {
+            variants->items[kept++] = variants->items[i];
+        } else if (variants->items[i].listed || (i == variants->count - 1 && !kept)) {
+            complain("%s, variant %s: %s: %s", c->op->name, *name ? name : "auto",
+                     tlf_status_name(status), tlf_last_error());
+            code = EXIT_USAGE;
+        }
+    }
+    variants->count = kept;
+    return code;
+}
+
+static int bench_job(Job *job, const Case *c, Variants *variants, const Options *options) {
+    job_place(job, 1);
+    int code = keep_accepting(job, c, variants);
+    if (!variants->count)
+        return EXIT_USAGE;
+
+    job_generate(job);
+    job_place(job, count_sets(job, options));
+    watchdog_arm();
+    if (job_upload(job) != TLF_OK)
+        fatal(EXIT_DEVICE, "cannot prepare the inputs: %s", tlf_last_error());
+    watchdog_disarm();
+    if (!options->json)
+        print_heading(c, job, options);
+    for (int i = 0; i < variants->count; i++) {
+        Row row = {.requested = variants->items[i].name};
+        measure(job, c, options, &row);
+        if (options->json)
+            print_row_json(c, job, &row, options);
+        else
+            print_row(job, &row);
+        code = row.verdict.report.length ? EXIT_WRONG : code;
+    }
+    return code;
+}
+
+int bench_case(const Case *c, const Options *options) {
+    Variants variants;
+    variants_expand(c->op, options->variant[0] ? options->variant : "auto", &variants);
+    Job job;
+    const char *problem = job_begin(&job, c);
+    if (!problem && !variants.count)
+        problem = "--variant names no variant";
+    for (int i = 0; i < variants.count && c->op->library_operator == NO_VARIANTS; i++)
+        problem = variants.items[i].name[0] ? "it has no variants to choose from" : problem;
+    if (!problem && job.refusal && !c->op->query)
+        problem = "K must be a multiple of 16";
+    if (problem)
+        complain("%s: %s", c->op->name, problem);
+    int code = problem ? EXIT_USAGE : bench_job(&job, c, &variants, options);
+    job_end(&job);
+    return code;
+}
+
+static int bench_line(char *line, const Options *options) {
+    char **storage = allocate_zeros(strlen(line) / 2 + 1, sizeof *storage);
+    Words words = words_split(line, storage);
+    if (words.next < words.end && !strcmp(*words.next, "tilefish"))
+        words.next++;
+    if (words.next < words.end && !strcmp(*words.next, "bench"))
+        words.next++;
+    int code = words.next < words.end ? command_run(&bench_command, words, options) : 0;
+    free(storage);
+    return code;
+}
+
+/* Each line starts from the options given beside --file. A failed line does not stop the rest. */
+static int bench_file(const Options *options) {
+    static bool reading;
+    const char *path = options->file;
+    FILE *file = reading ? NULL : !strcmp(path, "-") ? stdin : fopen(path, "r");
+    if (!file) {
+        complain("cannot read --file %s: %s", path,
+                 reading ? "files do not nest" : strerror(errno));
+        return EXIT_USAGE;
+    }
+    Options inherited = *options;
+    inherited.file[0] = 0;
+    char *line = NULL;
+    size_t capacity = 0;
+    int code = 0;
+    reading = true;
+    for (int number = 1; getline(&line, &capacity, file) >= 0; number++) {
+        int line_code = bench_line(line, &inherited);
+        if (line_code)
+            complain("%s:%d failed", path, number);
+        code = code ? code : line_code;
+    }
+    if (ferror(file)) {
+        complain("cannot read --file %s: %s", path, strerror(errno));
+        code = EXIT_USAGE;
+    }
+    reading = false;
+    free(line);
+    fclose(file);
+    return code;
+}
+
+static int run(const Request *request) {
+    const Options *options = &request->options;
+    if (!request->chosen.op == !options->file[0]) {
+        complain("bench needs either an operator or --file; see `tilefish bench --help`");
+        return EXIT_USAGE;
+    }
+    if (options->file[0])
+        return bench_file(options);
+    int code = options_open_device(options);
+    return code ? code : bench_case(&request->chosen, options);
+}
+
+#define PARAM_OWNER Options
+static const Param options[] = {OUTPUT_OPTIONS(PARAM_ENTRY) DEVICE_OPTIONS(PARAM_ENTRY)
+                                    CASE_OPTIONS(PARAM_ENTRY) BENCH_OPTIONS(PARAM_ENTRY){0}};
+
+const Command bench_command = {
+    .name = "bench",
+    .summary = "time any shape, and verify the output",
+    .details = "Times a case and verifies the output that it timed. Inputs rotate through 160 MB\n"
+               "to stay out of cache. Times are per call; --json prints one object per line.",
+    .options = options,
+    .takes_operator = true,
+    .run = run,
+};

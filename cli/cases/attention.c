@@ -1,0 +1,291 @@
+/* Attention cases: their tensors, the call and its expected result. A packed tensor is described
+ * as a batch of one whose first dimension the library does not see. */
+#include "cases/attention.h"
+
+#include "reference/reference.h"
+
+#define PARAM_OWNER AttentionParams
+static const Param params[] = {ATTENTION_PARAMS(PARAM_ENTRY){0}};
+
+static int64_t kv_heads_of(const AttentionParams *p) {
+    return p->kv_heads ? p->kv_heads : p->heads;
+}
+
+static int option_dtype(const AttentionParams *p, int64_t type) {
+    return type == TYPE_SAME ? listed_dtype(p->dtype) : type == TYPE_F32 ? TLF_F32 : TLF_BOOL;
+}
+
+/* Where each packed sequence starts. Both sides draw from one stream, so equal maximum lengths give
+ * self-attention. */
+static int64_t *draw_starts(Job *job, Rng rng, int64_t longest, int64_t *tokens) {
+    const AttentionParams *p = job->params;
+    int64_t *starts = job_allocate(job, p->batch + 1, sizeof *starts);
+    int64_t full = rng_int(&rng, 0, max64(p->batch - 1, 0));
+    int64_t empty = p->ragged && p->batch > 1 ? (full + 1 + longest % 2) % p->batch : -1;
+    starts[0] = p->ragged && !p->bad_indices ? 3 : 0;
+    for (int64_t b = 0; b < p->batch; b++) {
+        int64_t length = rng_int(&rng, min64(1, longest), longest);
+        starts[b + 1] = starts[b] + (b == full ? longest : b == empty ? 0 : length);
+    }
+    *tokens = starts[p->batch] + (p->ragged ? 5 : 0);
+    return starts;
+}
+
+static int64_t declared_length(const AttentionParams *p, int64_t longest) {
+    return p->max_seqlen == MAX_SEQLEN_ZERO  ? 0
+           : p->max_seqlen == MAX_SEQLEN_CUT ? longest - longest / 3
+                                             : longest;
+}
+
+static void describe_sequences(Job *job) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    Rng lengths = {rng_next(&job->rng)};
+    s->q_tokens = p->seq_q;
+    s->k_tokens = p->seq_k;
+    if (p->varlen & VARLEN_Q) {
+        s->q_starts = draw_starts(job, lengths, p->seq_q, &s->q_tokens);
+        s->max_seqlen_q = declared_length(p, p->seq_q);
+        s->cu_q = job_array(job, "cu_seqlens_q", ROLE_INPUT, DENSE(TLF_I32, p->batch + 1), 1);
+    }
+    if (p->varlen & VARLEN_K) {
+        s->k_starts = draw_starts(job, lengths, p->seq_k, &s->k_tokens);
+        s->max_seqlen_k = declared_length(p, p->seq_k);
+        s->cu_k = job_array(job, "cu_seqlens_k", ROLE_INPUT, DENSE(TLF_I32, p->batch + 1), 1);
+    }
+    if (p->kv_lengths)
+        s->kv_lengths = job_array(job, "kv_lengths", ROLE_INPUT, DENSE(TLF_I32, p->batch), 1);
+    if (p->page) {
+        tlf_tensor table = view_layout(TLF_I32, NULL, p->layout == LAYOUT_PADDED,
+                                       SHAPE(p->batch, ceil_div(p->seq_k, p->page)));
+        s->block_table = job_array(job, "block_table", ROLE_INPUT, table, 1);
+    }
+}
+
+/* [outer, tokens, heads, dim] in one of the layouts, with stride 0 along `repeated` if not -1. */
+static Array *head_array(Job *job, const char *name, Role role, int64_t layout, int64_t outer,
+                         int64_t tokens, int64_t heads, int repeated) {
+    const AttentionParams *p = job->params;
+    int64_t shape[] = {outer, tokens, heads, p->dim}, stored[] = {outer, tokens, heads, p->dim};
+    if (repeated >= 0)
+        stored[repeated] = 1;
+    bool padded = layout == LAYOUT_PADDED || layout == LAYOUT_MIXED;
+    bool heads_first = layout == LAYOUT_HEADS_FIRST || layout == LAYOUT_MIXED;
+    tlf_tensor view =
+        view_layout(listed_dtype(p->dtype), heads_first ? "0213" : NULL, 8 * padded, 4, stored);
+    if (repeated >= 0) {
+        view.shape[repeated] = shape[repeated];
+        view.strides[repeated] = 0;
+    }
+    Array *array = job_array(job, name, role, view, 8 * padded);
+    if (layout == LAYOUT_FAR && outer > 1 && repeated != 0)
+        array_spread(array, 1 << 30);
+    return array;
+}
+
+static void describe_packed_qkv(Job *job, int64_t outer) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    int64_t k_head = p->heads, v_head = k_head + kv_heads_of(p), end = v_head + kv_heads_of(p);
+    Array *qkv = head_array(job, "qkv", ROLE_INPUT, LAYOUT_DENSE, outer,
+                            max64(s->q_tokens, s->k_tokens), end, -1);
+    s->q = job_subarray(job, qkv, 2, 0, k_head);
+    s->k = job_subarray(job, qkv, 2, k_head, v_head);
+    s->v = job_subarray(job, qkv, 2, v_head, end);
+    s->q->host.shape[1] = s->q_tokens;
+    s->k->host.shape[1] = s->v->host.shape[1] = s->k_tokens;
+}
+
+static void describe_heads(Job *job) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    int64_t q_outer = s->cu_q ? 1 : p->batch, k_outer = s->cu_k ? 1 : p->batch;
+    int64_t layout = p->layout == LAYOUT_MIXED ? LAYOUT_DENSE : p->layout;
+    if (p->layout == LAYOUT_PACKED) {
+        describe_packed_qkv(job, q_outer);
+    } else {
+        int64_t outer = p->page ? p->batch * ceil_div(p->seq_k, p->page) + 1 : k_outer;
+        int64_t tokens = p->page ? p->page : s->k_tokens, heads = kv_heads_of(p);
+        int repeated = p->repeat == REPEAT_KV_BATCH ? 0 : p->repeat == REPEAT_KV_HEADS ? 2 : -1;
+        s->q = head_array(job, "q", ROLE_INPUT, layout, q_outer, s->q_tokens, p->heads,
+                          p->repeat == REPEAT_Q ? (int)(p->seq_q % 3) : -1);
+        s->k = head_array(job, "k", ROLE_INPUT, p->layout, outer, tokens, heads, repeated);
+        s->v = head_array(job, "v", ROLE_INPUT, layout, outer, tokens, heads, repeated);
+    }
+    s->out = head_array(job, "out", ROLE_OUTPUT, layout, q_outer, s->q_tokens, p->heads, -1);
+    s->q->squeezed = s->out->squeezed = s->cu_q;
+    s->k->squeezed = s->v->squeezed = s->cu_k && !p->page;
+    if (p->lse) {
+        tlf_tensor lse = view_layout(TLF_F32, NULL, p->layout == LAYOUT_PADDED,
+                                     SHAPE(q_outer, p->heads, s->q_tokens));
+        s->lse = job_array(job, "lse", ROLE_OUTPUT, lse, p->layout == LAYOUT_PADDED);
+        s->lse->squeezed = s->cu_q;
+    }
+}
+
+static void describe_mask(Job *job) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    int64_t queries = s->max_seqlen_q ? s->max_seqlen_q : s->q_tokens;
+    int64_t keys = p->page           ? round_up(p->seq_k, p->page)
+                   : s->max_seqlen_k ? s->max_seqlen_k
+                                     : s->k_tokens;
+    int64_t full[] = {p->batch, p->heads, queries, keys}, shape[4];
+    for (int dim = 0; dim < 4; dim++)
+        shape[dim] = p->mask_broadcast & 8 >> dim ? 1 : full[dim];
+    bool padded = p->mask_layout == MASK_PADDED;
+    tlf_tensor view =
+        view_layout(option_dtype(p, p->mask), p->mask_layout == MASK_TRANSPOSED ? "0132" : NULL,
+                    padded, 4, shape);
+    for (int dim = 0; dim < 4 && p->mask_layout == MASK_EXPANDED; dim++) {
+        view.strides[dim] = shape[dim] == 1 ? 0 : view.strides[dim];
+        view.shape[dim] = full[dim];
+    }
+    s->mask = job_array(job, "mask", ROLE_INPUT, view, padded);
+}
+
+static const char *describe(Job *job) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    bool one_side_packed = p->varlen == VARLEN_Q || p->varlen == VARLEN_K;
+    if (p->layout == LAYOUT_PACKED && (p->page || one_side_packed || p->repeat))
+        return "--layout packed goes with neither --page, --repeat, nor --varlen on one side";
+    if (p->layout == LAYOUT_FAR && (p->page || p->batch > 4))
+        return "--layout far needs a --batch of at most 4, and no --page";
+    if (p->page && p->repeat == REPEAT_KV_BATCH)
+        return "--repeat kv-batch does not go with --page";
+    describe_sequences(job);
+    describe_heads(job);
+    if (p->mask)
+        describe_mask(job);
+    if (p->sinks) {
+        tlf_tensor sinks = DENSE(option_dtype(p, p->sinks), p->heads);
+        s->sinks = job_array(job, "sinks", ROLE_INPUT, sinks, 1);
+    }
+    return NULL;
+}
+
+tlf_attention_args attention_args(const Job *job, int set) {
+    const AttentionParams *p = job->params;
+    const AttentionState *s = job->state;
+    bool has_window = p->window_left >= 0 || p->window_right >= 0;
+    return (tlf_attention_args){
+        .struct_size = sizeof(tlf_attention_args),
+        .exec = job->exec,
+        .q = array_tensor(s->q, set),
+        .k = array_tensor(s->k, set),
+        .v = array_tensor(s->v, set),
+        .out = array_tensor(s->out, set),
+        .lse = array_tensor(s->lse, set),
+        .has_scale = !isnan(p->scale),
+        .scale = isnan(p->scale) ? 0 : (float)p->scale,
+        .softcap = (float)p->softcap,
+        .causal = (int32_t)p->causal,
+        .top_left = (int32_t)p->top_left,
+        .has_window = has_window,
+        .window_left = has_window ? p->window_left : 0,
+        .window_right = has_window ? p->window_right : 0,
+        .sinks = array_tensor(s->sinks, set),
+        .mask = array_tensor(s->mask, set),
+        .kv_lengths = array_tensor(s->kv_lengths, set),
+        .block_table = array_tensor(s->block_table, set),
+        .cu_seqlens_q = array_tensor(s->cu_q, set),
+        .cu_seqlens_k = array_tensor(s->cu_k, set),
+        .max_seqlen_q = s->max_seqlen_q,
+        .max_seqlen_k = s->max_seqlen_k,
+    };
+}
+
+static tlf_status query(Job *job, tlf_call_info *info) {
+    tlf_attention_args args = attention_args(job, 0);
+    return tlf_attention_query(&args, info);
+}
+
+static tlf_status run(Job *job, int set) {
+    tlf_attention_args args = attention_args(job, set);
+    return tlf_attention(&args);
+}
+
+/* Tokens that belong to no sequence must be left as they were. */
+static void mark_written_tokens(Job *job, const tlf_attention_args *args) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    bool *written = job_allocate(job, s->q_tokens, sizeof *written);
+    for (int64_t b = 0; b < p->batch; b++) {
+        Sequence sequence = attention_sequence(args, b);
+        for (int64_t i = 0; i < sequence.queries; i++)
+            written[sequence.q_begin + i] = true;
+    }
+    s->out->written = written;
+    s->out->written_dim = 1;
+    if (s->lse) {
+        s->lse->written = written;
+        s->lse->written_dim = 2;
+    }
+}
+
+/* Fills row `i` of both expectations. `row` counts the heads of the sequence's queries. */
+static void expect_row(const Job *job, const tlf_attention_args *args, int64_t batch, int64_t row,
+                       int64_t i, Expectation *out, Expectation *lse) {
+    const AttentionParams *p = job->params;
+    const AttentionState *s = job->state;
+    int64_t query = row / p->heads, head = row % p->heads, outer = s->cu_q ? 0 : batch;
+    int64_t token = attention_sequence(args, batch).q_begin + query;
+    double unused[2];
+    AttentionRow result = {out->want + i * p->dim, out->tolerance + i * p->dim,
+                           lse ? lse->want + i : unused, lse ? lse->tolerance + i : unused + 1};
+    attention_reference(args, batch, query, head, result);
+    out->first[i] = ((outer * s->q_tokens + token) * p->heads + head) * p->dim;
+    if (lse)
+        lse->first[i] = (outer * p->heads + head) * s->q_tokens + token;
+    if (p->nan_neighbour && batch == 1) {
+        for (int64_t d = 0; d < p->dim; d++)
+            result.out_tolerance[d] = -1;
+        *result.lse_tolerance = -1;
+    }
+}
+
+static void expect(Job *job) {
+    const AttentionParams *p = job->params;
+    const AttentionState *s = job->state;
+    tlf_attention_args args = attention_args(job, HOST_SET);
+    if (s->cu_q)
+        mark_written_tokens(job, &args);
+
+    int64_t *first_row = job_allocate(job, p->batch + 1, sizeof *first_row), count;
+    for (int64_t b = 0; b < p->batch; b++)
+        first_row[b + 1] = first_row[b] + attention_sequence(&args, b).queries * p->heads;
+    int64_t total = first_row[p->batch];
+    /* Finding a key and taking its exponential cost about as much as 64 more dimensions. */
+    double row_cost = job->flops / (double)max64(total, 1) * (1 + 64.0 / (double)p->dim);
+    const int64_t *rows = job_sample_rows(job, total, row_cost, &count);
+    int64_t *batches = job_allocate(job, count, sizeof *batches);
+    for (int64_t i = 0, b = 0; i < count; batches[i++] = b) {
+        while (rows[i] >= first_row[b + 1])
+            b++;
+    }
+
+    Expectation *out = job_expect(job, s->out, count, p->dim);
+    Expectation *lse = s->lse ? job_expect(job, s->lse, count, 1) : NULL;
+#pragma omp parallel for schedule(dynamic, 2)
+    for (int64_t i = 0; i < count; i++)
+        expect_row(job, &args, batches[i], rows[i] - first_row[batches[i]], i, out, lse);
+}
+
+const Operator attention_operator = {
+    .name = "attention",
+    .summary = "fused attention",
+    .library_operator = TLF_OP_ATTENTION,
+    .params = params,
+    .shape_params = 5,
+    .params_size = sizeof(AttentionParams),
+    .state_size = sizeof(AttentionState),
+    .fixed = attention_fixed,
+    .draw = attention_draw,
+    .draw_choice = attention_draw_choice,
+    .describe = describe,
+    .query = query,
+    .fill = attention_fill,
+    .expect = expect,
+    .run = run,
+};

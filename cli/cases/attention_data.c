@@ -1,0 +1,173 @@
+/* The contents of an attention case: lengths and page tables first, then q, k and v, then NaN in
+ * every key and value that the call has no business using. */
+#include "cases/attention.h"
+#include "reference/reference.h"
+
+static void fill_starts(const Job *job, const Array *cu, const int64_t *starts) {
+    const AttentionParams *p = job->params;
+    for (int64_t b = 0; b <= p->batch; b++)
+        SET(&cu->host, (double)starts[b], b);
+    if (p->bad_indices) {
+        SET(&cu->host, -7, 0);
+        SET(&cu->host, 1 << 30, p->batch);
+    }
+}
+
+static void fill_kv_lengths(Job *job, const tlf_tensor *lengths) {
+    const AttentionParams *p = job->params;
+    for (int64_t b = 0; b < p->batch; b++) {
+        double length = (double)p->seq_k;
+        if (p->kv_lengths == LENGTHS_RANDOM)
+            length = rng_chance(&job->rng, 0.1) ? 0 : (double)rng_int(&job->rng, 0, p->seq_k);
+        if (p->bad_indices && b % 2 == 0)
+            length = RNG_PICK(&job->rng, -1, INT32_MIN, INT32_MAX, (double)p->seq_k + 1);
+        SET(lengths, length, b);
+    }
+}
+
+static void fill_block_table(Job *job, const tlf_tensor *table, int64_t pages) {
+    const AttentionParams *p = job->params;
+    int64_t *order = job_allocate(job, pages, sizeof *order);
+    for (int64_t page = 0; page < pages; page++)
+        order[page] = page;
+    rng_shuffle(&job->rng, order, pages);
+    for (int64_t i = 0; i < view_elements(table); i++) {
+        double page = (double)order[i];
+        if (p->bad_indices && rng_chance(&job->rng, 0.25))
+            page = RNG_PICK(&job->rng, -1, (double)pages, 1 << 28, INT32_MAX, INT32_MIN);
+        SET(table, page, i / table->shape[1], i % table->shape[1]);
+    }
+}
+
+/* Logits that grow along the keys of one sequence and fall along the next, so that the running
+ * maximum keeps moving whichever way a kernel walks. */
+static void make_logits_rise(const AttentionParams *p, const AttentionState *s) {
+    view_fill_value(view_slice(s->q->host, 3, 0, 1), sqrt((double)p->dim));
+    const tlf_tensor *k = &s->k->host;
+    for (int64_t outer = 0; outer < k->shape[0]; outer++) {
+        for (int64_t token = 0; token < k->shape[1]; token++) {
+            double slope = (outer + p->seq_k) % 2 ? 0.05 : -0.05;
+            for (int64_t head = 0; head < k->shape[2]; head++)
+                SET(k, slope * (double)token, outer, token, head);
+        }
+    }
+}
+
+static void fill_qkv(Job *job) {
+    const AttentionParams *p = job->params;
+    const AttentionState *s = job->state;
+    int dtype = listed_dtype(p->dtype);
+    Palette palette;
+    palette_normal(&palette, dtype, 0, 1);
+    for (int i = 0; p->data == LOGITS_OUTLIERS && i < 8; i++)
+        palette.bits[i] = encode(dtype, 30 * normal_sample(i));
+    view_fill(s->v->host, &palette, &job->rng);
+    if (p->data == LOGITS_LARGE)
+        palette_normal(&palette, dtype, 0, 12);
+    view_fill(s->q->host, &palette, &job->rng);
+    view_fill(s->k->host, &palette, &job->rng);
+    if (p->data == LOGITS_NEGATIVE) {
+        view_fill_value(view_slice(s->q->host, 3, 0, 1), 16);
+        view_fill_value(view_slice(s->k->host, 3, 0, 1), -20 * sqrt((double)p->dim));
+    }
+    if (p->data == LOGITS_RISING)
+        make_logits_rise(p, s);
+}
+
+static void fill_mask(Job *job, tlf_tensor mask) {
+    const AttentionParams *p = job->params;
+    bool boolean = mask.dtype == TLF_BOOL;
+    double hidden = boolean ? 0 : -INFINITY;
+    /* Frameworks often hide a key with the lowest finite number instead. */
+    double faint = boolean || p->data != LOGITS_NEGATIVE ? hidden : -largest_finite(mask.dtype);
+    Palette palette;
+    for (int i = 0; i < PALETTE_SIZE; i++) {
+        double shown = boolean ? (i % 2 ? 1 : 1 + i % 255) : normal_sample(i);
+        palette.bits[i] = encode(mask.dtype, i < PALETTE_SIZE / 4 ? faint : shown);
+    }
+    view_fill(mask, &palette, &job->rng);
+    if (mask.shape[2] > 1 && mask.strides[2]) {
+        int64_t row = rng_int(&job->rng, 0, min64(mask.shape[2], max64(p->seq_q, 1)) - 1);
+        view_fill_value(view_slice(mask, 2, row, row + 1), hidden);
+    }
+}
+
+/* Counts the keys in use in each row of k's first dimension, or marks packed tokens one by one. */
+static void mark_used_keys(const Job *job, const tlf_attention_args *args, int64_t *used) {
+    const AttentionParams *p = job->params;
+    for (int64_t b = 0; b < p->batch; b++) {
+        Sequence sequence = attention_sequence(args, b);
+        if (p->nan_neighbour && b == 1)
+            continue;
+        if (p->page) {
+            for (int64_t key = 0; key < sequence.keys; key += p->page) {
+                int64_t page = (int64_t)GET(&args->block_table, b, key / p->page);
+                if (page >= 0 && page < args->k.shape[0])
+                    used[page] = min64(p->page, sequence.keys - key);
+            }
+        } else if (args->cu_seqlens_k.dtype) {
+            for (int64_t key = 0; key < sequence.keys; key++)
+                used[sequence.k_begin + key] = args->k.shape[1];
+        } else {
+            used[b] = sequence.keys;
+        }
+    }
+}
+
+static void plant_nan(Job *job, const tlf_attention_args *args) {
+    if (args->k.strides[0] == 0)
+        return;
+    int64_t *used = job_allocate(job, args->k.shape[0], sizeof *used), room = args->k.shape[1];
+    mark_used_keys(job, args, used);
+    for (int64_t i = 0; i < args->k.shape[0]; i++) {
+        if (used[i] == room)
+            continue;
+        view_fill_bytes(view_slice(view_select(args->k, i), 0, used[i], room), NAN_BYTE);
+        view_fill_bytes(view_slice(view_select(args->v, i), 0, used[i], room), NAN_BYTE);
+    }
+}
+
+/* Only what causal, window and lengths leave visible counts. A mask saves no work. */
+static void count_work(Job *job, const tlf_attention_args *args) {
+    const AttentionParams *p = job->params;
+    double pairs = 0, queries = 0, keys = 0;
+    for (int64_t b = 0; b < p->batch; b++) {
+        Sequence sequence = attention_sequence(args, b);
+        Range seen = {sequence.keys, 0};
+        for (int64_t i = 0; i < sequence.queries; i++) {
+            Range visible = attention_visible(args, sequence, i);
+            pairs += (double)(visible.end - visible.begin);
+            seen = (Range){min64(seen.begin, visible.begin), max64(seen.end, visible.end)};
+        }
+        queries += (double)sequence.queries;
+        keys += (double)max64(min64(seen.end, sequence.keys) - seen.begin, 0);
+    }
+    double heads = (double)p->heads, kv_heads = (double)args->k.shape[args->k.ndim - 2];
+    double head_bytes = 2 * (double)p->dim;
+    job->flops = 4 * pairs * heads * (double)p->dim;
+    job->bytes_read =
+        (queries * heads + 2 * keys * kv_heads) * head_bytes + (double)view_span_bytes(&args->mask);
+    job->bytes_written = queries * heads * (head_bytes + 4 * (double)p->lse);
+}
+
+void attention_fill(Job *job) {
+    const AttentionState *s = job->state;
+    if (s->cu_q)
+        fill_starts(job, s->cu_q, s->q_starts);
+    if (s->cu_k)
+        fill_starts(job, s->cu_k, s->k_starts);
+    if (s->kv_lengths)
+        fill_kv_lengths(job, &s->kv_lengths->host);
+    if (s->block_table)
+        fill_block_table(job, &s->block_table->host, s->k->host.shape[0]);
+    if (s->mask)
+        fill_mask(job, s->mask->host);
+    if (s->sinks)
+        view_fill_normal(s->sinks->host, 3, &job->rng);
+    if (s->q->parent) /* q, k and v may be shorter than the tensor that holds them */
+        view_fill_bytes(s->q->parent->host, NAN_BYTE);
+    fill_qkv(job);
+    tlf_attention_args args = attention_args(job, HOST_SET);
+    plant_nan(job, &args);
+    count_work(job, &args);
+}

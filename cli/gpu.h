@@ -1,0 +1,31 @@
+/* The little of the CUDA driver that the command needs. All work goes to one non-default stream of
+ * the primary context, in order. A driver error is fatal, because most poison the context. */
+#ifndef CLI_GPU_H
+#define CLI_GPU_H
+
+#include <stddef.h>
+
+/* Returns the stream. */
+void *gpu_open(int ordinal);
+
+void *gpu_allocate(size_t bytes);
+void gpu_free(void *memory);
+void gpu_write(void *to, const void *from, size_t bytes);
+void gpu_read(void *to, const void *from, size_t bytes); /* waits for the copy */
+void gpu_copy(void *to, const void *from, size_t bytes);
+void gpu_fill(void *memory, int byte, size_t bytes);
+void gpu_wait(void);
+
+typedef struct GpuGraph GpuGraph;
+void gpu_capture_begin(void);
+GpuGraph *gpu_capture_end(void);
+void gpu_graph_launch(GpuGraph *graph);
+void gpu_graph_destroy(GpuGraph *graph);
+
+typedef struct GpuEvent GpuEvent;
+GpuEvent *gpu_event_create(void);
+void gpu_event_record(GpuEvent *event);
+double gpu_seconds_between(GpuEvent *start, GpuEvent *stop); /* waits for stop */
+void gpu_event_destroy(GpuEvent *event);
+
+#endif

@@ -1,0 +1,42 @@
+/* The `tilefish` command: finds the subcommand and hands over. */
+#include <stdio.h>
+#include <string.h>
+
+#include "options.h"
+
+static const Command *const commands[] = {&info_command, &check_command, &bench_command,
+                                          &demo_command};
+
+static void print_usage(FILE *to) {
+    fputs("usage: tilefish COMMAND [flags]\n\n"
+          "Checks and times Tilefish's attention, NVFP4 and block-sparse kernels.\n\n"
+          "Commands:\n",
+          to);
+    for (size_t i = 0; i < COUNT(commands); i++)
+        fprintf(to, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
+    fputs("\n`tilefish COMMAND --help` lists a command's flags; --version prints the version.\n",
+          to);
+}
+
+int main(int argc, char **argv) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
+        print_usage(stdout);
+        return 0;
+    }
+    if (!strcmp(argv[1], "--version")) {
+        printf("tilefish %s\n", tlf_version());
+        return 0;
+    }
+    Options options = default_options();
+    for (size_t i = 0; i < COUNT(commands); i++) {
+        if (!strcmp(argv[1], commands[i]->name))
+            return command_run(commands[i], (Words){argv + 2, argv + argc}, &options);
+    }
+    complain("unknown command '%s'; see `tilefish --help`", argv[1]);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,16 @@
+/* Times an open job. A sample is about a millisecond of back-to-back calls, or one longer call,
+ * and successive calls take successive input sets. */
+#ifndef CLI_TIMING_H
+#define CLI_TIMING_H
+
+#include "options.h"
+
+typedef struct {
+    double median, mean, p99, deviation, least; /* seconds per call */
+    int64_t calls;                              /* in each sample */
+    int last_set;                               /* whose output the last call wrote */
+} Timing;
+
+tlf_status time_job(Job *job, const Options *options, Timing *timing);
+
+#endif
