@@ -1,14 +1,16 @@
 # The command reaches the library only through its public header and shared object.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.c)
-add_executable(tilefish_cli ${cli_sources})
-target_include_directories(tilefish_cli PRIVATE .)
-target_link_libraries(tilefish_cli PRIVATE tilefish OpenMP::OpenMP_C Threads::Threads m
+add_library(tilefish_cli_objects OBJECT ${cli_sources})
+target_include_directories(tilefish_cli_objects PUBLIC .)
+target_link_libraries(tilefish_cli_objects PUBLIC tilefish OpenMP::OpenMP_C Threads::Threads m
                       ${CMAKE_DL_LIBS})
 
 # The quantiser's reference must round after every step; the CPU's peak needs fused ones.
-target_compile_options(tilefish_cli PRIVATE -ffp-contract=off)
+target_compile_options(tilefish_cli_objects PRIVATE -ffp-contract=off)
 set_source_files_properties(roofline.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
+add_executable(tilefish_cli)
+target_link_libraries(tilefish_cli PRIVATE tilefish_cli_objects)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(tilefish_cli PROPERTIES
   OUTPUT_NAME tilefish
@@ -20,5 +22,5 @@ if(NOT SKBUILD)
 endif()
 
 if(TILEFISH_TESTS)
-  add_test(NAME cli_check_cpu COMMAND tilefish_cli check --device cpu)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cli ${PROJECT_BINARY_DIR}/tests/cli)
 endif()

@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <malloc.h>
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,6 +43,13 @@ static void keep_freed_host_memory(void) {
 #endif
 }
 
+/* A container often shows many more cores than it may use, and OpenMP's threads wait by spinning.
+ */
+static void limit_host_threads(void) {
+    if (!getenv("OMP_NUM_THREADS"))
+        omp_set_num_threads((int)min64(omp_get_max_threads(), 16));
+}
+
 int device_open(const char *name) {
     int ordinal;
     if (!parse_device(name, &ordinal)) {
@@ -71,6 +79,7 @@ int device_open(const char *name) {
     if (chosen.is_gpu) {
         chosen.exec.stream = gpu_open(ordinal);
         keep_freed_host_memory();
+        limit_host_threads();
     }
     device = chosen;
     return 0;

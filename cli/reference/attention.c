@@ -24,8 +24,10 @@ Sequence attention_sequence(const tlf_attention_args *args, int64_t batch) {
         q = packed_range(&args->cu_seqlens_q, batch, args->q.shape[0], args->max_seqlen_q);
     if (args->block_table.dtype) {
         k.end *= args->block_table.shape[1];
-        if (cu_k->dtype)
-            k.end = clamp64((int64_t)(GET(cu_k, batch + 1) - GET(cu_k, batch)), 0, k.end);
+        if (cu_k->dtype) {
+            Range packed = packed_range(cu_k, batch, INT32_MAX, 0);
+            k.end = min64(k.end, packed.end - packed.begin);
+        }
     } else if (cu_k->dtype) {
         k = packed_range(cu_k, batch, args->k.shape[0], args->max_seqlen_k);
     }

@@ -1,0 +1,54 @@
+# Help, refusals, JSON and --file, on the CPU.
+include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
+
+expect("--help" 0 "info" "check" "bench" "demo")
+expect("--version" 0 "^tilefish [0-9]+\\.[0-9]+\\.[0-9]+")
+foreach(command info check bench demo)
+  expect("${command} --help" 0 "usage: tilefish ${command}" "--json")
+endforeach()
+expect("bench attention --help" 0 "--kv-heads N" "f16.bf16" "--samples")
+
+expect("" 2 "usage")
+expect("frob" 2 "unknown command 'frob'")
+expect("check conv" 2 "unknown operator 'conv'.*attention")
+expect("check --heads 2" 2 "unknown argument '--heads'")
+expect("check --device tpu" 2 "--device is 'tpu'")
+expect("check --device cuda:999" 3 "cannot use cuda:999")
+expect("check --device cpu --variant nope" 2 "--variant is 'nope'")
+expect("check attention --device cpu --dim 12" 2 "multiple of 8")
+expect("bench" 2 "operator or --file")
+expect("bench attention --heads" 2 "--heads needs a value")
+expect("bench attention --heads 2x" 2 "--heads is '2x'")
+expect("bench attention --dtype f64" 2 "--dtype is 'f64'")
+expect("bench bsr --sparsity 1.5" 2 "from 0 to 1")
+expect("bench attention --device cpu --heads 3 --kv-heads 2" 2 "invalid argument")
+expect("bench attention --device cpu --variant nope" 2 "nope")
+expect("bench attention --device cpu --layout packed --page 16" 2 "--layout packed")
+expect("bench nvfp4 --device cpu --k 232" 2 "multiple of 16")
+expect("bench nvfp4 --device cpu --group-rows 1,,2" 2 "--group-rows")
+expect("bench --file no-such-file" 2 "cannot read --file no-such-file")
+
+expect("info --json" 0)
+expect_json(cpu devices 0 device)
+expect_json(attention variants 0 operator)
+
+expect("check bsr --device cpu --variant cpu_generic --cases 3 --large 0 --json" 0)
+expect_json(ON passed)
+expect_json(3 results 0 random_cases)
+
+# A causal 8 x 8 has 36 visible pairs, each 4 * dim operations.
+set(quick "--device cpu --warm --samples 3 --warmups 1")
+expect("bench attention --heads=2 --seq-q 8 --seq-k 8 --causal 1 ${quick} --json" 0)
+expect_json(18432 flops)
+expect_json(ON verified)
+expect_json(1 case causal)
+expect_json(3 samples)
+expect("bench bsr --m 64 --k 64 --n 8 --block 16 --sparsity 0.75 ${quick} --json" 0)
+expect_json(16384 flops)
+expect("bench nvfp4 --m 2 --n 32 --k 64 --variant cpu_generic;auto ${quick}" 0
+       "\n  cpu_generic .* ok\n  auto: .* ok\n")
+
+file(WRITE cli_cases.txt "# comment\r\ntilefish bench quantize --rows 8 --k 32\r\n\nbsr --frob\n"
+     "merge --seq-q '3'")
+expect("bench --file cli_cases.txt ${quick}" 2 "quantize --rows 8.* ok\n.*merge .*--seq-q 3.* ok\n"
+       "cli_cases.txt:4 failed")

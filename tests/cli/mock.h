@@ -1,0 +1,18 @@
+/* What the pretend library needs from the pretend driver. */
+#ifndef MOCK_H
+#define MOCK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Whether MOCK_FAULT in the environment is this name. */
+bool mock_fault(const char *name);
+
+/* While a graph is being captured, records the call with a copy of its arguments and returns true.
+ */
+bool mock_capture(void (*call)(void *args), const void *args, size_t bytes);
+
+/* Aborts unless this is the stream that the command made. */
+void mock_require_stream(const void *stream);
+
+#endif

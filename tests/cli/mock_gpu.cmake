@@ -1,0 +1,45 @@
+# The command's GPU path, and that each kind of fault is caught.
+include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
+
+expect("check --variant auto --cases 2 --large 0" 0 "cuda:0" "Passed")
+expect("check nvfp4 --variant cpu_generic --cases 6 --large 0 --json" 0)
+expect_json("Mock \"H100\"" device_name)
+expect_json(6 results 0 random_cases)
+
+set(quick "--samples 2 --warmups 1")
+expect("bench nvfp4 --m 1 --n 4096 --k 8192 --gated --layout prepacked ${quick} --json" 0)
+expect_json(5 sets)
+expect_json(memory limit)
+expect_json(ON verified)
+expect("bench bsr --m 512 --k 512 --n 64 --warm --idle-ms 1 --variant all ${quick}" 0
+       "1070|1071 TFLOP/s" "cpu_generic .* ok\n.*auto: .* ok\n")
+
+function(expect_fault fault arguments code)
+  set(ENV{MOCK_FAULT} ${fault})
+  expect("${arguments}" ${code} ${ARGN})
+  set(out "${out}" PARENT_SCOPE)
+endfunction()
+
+set(small "attention --heads 1 --seq-q 8 --seq-k 40 --variant auto")
+set(repeat "repeat with: tilefish check attention .*--seq-k 40 ")
+expect_fault(skip-row "check ${small}" 1 "128 bytes were never written, the first at out.0, 7, 0, 0")
+expect_fault(between-rows "check ${small} --layout padded" 1 "outside the result" "${repeat}")
+expect_fault(unstable "check ${small}" 1 "1 bytes differ between two runs")
+expect_fault(workspace "check ${small}" 1 "workspace: 0 bytes before it and 1 after")
+expect_fault(hang "check ${small} --timeout 0.5" 3 "no progress" "${repeat}")
+expect_fault(picky "check attention --variant cpu_generic" 1 "accepted none")
+expect_fault(driver "check ${small} --json" 3 "ILLEGAL_ADDRESS" "${repeat}")
+expect_json(OFF passed)
+
+# The tolerances are tight enough for one term in thousands, in the coarser type.
+set(coarse "--dtype bf16 --variant auto")
+expect_fault(drop-slice "check nvfp4 --m 4 --n 64 --k 7168 ${coarse}" 1 "are wrong")
+expect_fault(drop-slice "check bsr --m 16 --n 16 --k 8192 --block 16 --sparsity 0 ${coarse}" 1
+             "are wrong")
+expect_fault(drop-slice "bench nvfp4 --m 4 --n 64 --k 7168 --warm ${quick}" 1 "FAILED")
+expect_fault(drop-key "check attention --heads 2 --seq-q 32 --seq-k 4096 ${coarse}" 1 "are wrong")
+
+# The command that a failure prints fails in the same way.
+string(REGEX MATCH "    out: [^\n]*" finding "${out}")
+string(REGEX REPLACE ".*repeat with: tilefish ([^\n]*).*" "\\1" again "${out}")
+expect_fault(drop-key "${again}" 1 "${finding}")
