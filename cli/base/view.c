@@ -40,12 +40,10 @@ tlf_tensor view_slice(tlf_tensor view, int dim, int64_t begin, int64_t end) {
 
 tlf_tensor view_select(tlf_tensor view, int64_t index) {
     view = view_slice(view, 0, index, index + 1);
-    view.ndim--;
-    for (int dim = 0; dim < TLF_MAX_DIMS; dim++) {
-        view.shape[dim] = dim < view.ndim ? view.shape[dim + 1] : 0;
-        view.strides[dim] = dim < view.ndim ? view.strides[dim + 1] : 0;
-    }
-    return view;
+    tlf_tensor entry = {.data = view.data, .dtype = view.dtype, .ndim = view.ndim - 1};
+    memcpy(entry.shape, view.shape + 1, sizeof view.shape - sizeof *view.shape);
+    memcpy(entry.strides, view.strides + 1, sizeof view.strides - sizeof *view.strides);
+    return entry;
 }
 
 void *view_at(const tlf_tensor *view, const int64_t index[TLF_MAX_DIMS]) {
