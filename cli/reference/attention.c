@@ -98,7 +98,9 @@ static Logit logit_of(const Query *query, int64_t key) {
     load_token(query, &args->k, key, k);
     Sum sum = dot(query->q, k, query->dim);
     double scale = args->has_scale ? args->scale : 1 / sqrt((double)query->dim);
-    Logit logit = {scale * sum.value, 0x1p-19 * fabs(scale) * sum.magnitude};
+    /* One product may dominate, and then every 16-deep tensor-core step can truncate a full ulp. */
+    double ulps = 8 + (double)query->dim / 8;
+    Logit logit = {scale * sum.value, 0x1p-23 * ulps * fabs(scale) * sum.magnitude};
     if (args->softcap > 0) {
         logit.value = args->softcap * tanh(logit.value / args->softcap);
         logit.error += 0x1p-11 * fabs(logit.value); /* the GPU's tanh is good to 11 bits */
