@@ -193,7 +193,8 @@ typedef struct tlf_attention_args {
     tlf_tensor block_table;  /* [batch, max_pages]: each sequence's pages, in order */
     tlf_tensor cu_seqlens_q; /* [batch + 1]: where each sequence starts. Rows of out and lse that
                                 belong to no sequence are left as they were */
-    tlf_tensor cu_seqlens_k; /* [batch + 1]. With block_table it gives only the lengths */
+    tlf_tensor cu_seqlens_k; /* [batch + 1]. With block_table it gives only the lengths, and a
+                                negative entry counts as 0 */
     int64_t max_seqlen_q;    /* with cu_seqlens_q: a longer sequence is cut to this. 0 is tokens */
     int64_t max_seqlen_k;    /* likewise with cu_seqlens_k; ignored with block_table */
 } tlf_attention_args;

@@ -16,9 +16,6 @@ static tlf_kernel kernels[][2] = {
 #undef VARIANT
 };
 
-/* A row's weights may grow to 2^8 before it is rescaled, well inside fp16. */
-static const float SLACK_LOG2 = 8;
-
 static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int heads, int rows,
                          tlf_tensor_map *map) {
     tlf_map_spec spec = {.base = t->data,
@@ -61,7 +58,6 @@ static void set_logits(const tlf_attention_problem *problem, tlf_attention_param
     p->transform = tlf_attention_transforms(problem);
     p->to_logit = p->transform ? 1 : problem->scale;
     p->to_log2 = (float)(p->to_logit * M_LOG2E);
-    p->slack = SLACK_LOG2 / p->to_log2;
     p->softcap = problem->softcap;
     p->scale = problem->softcap > 0 ? problem->scale / problem->softcap : problem->scale;
     p->mask = problem->mask.data;

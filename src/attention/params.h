@@ -28,7 +28,6 @@ typedef struct tlf_attention_params {
     int32_t transform;
     float to_logit;
     float to_log2; /* to_logit * log2(e) */
-    float slack;   /* how far s may pass a row's reference before the row is rescaled */
     float scale;   /* with a softcap, divided by it */
     float softcap;
 

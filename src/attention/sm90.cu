@@ -1,10 +1,10 @@
 // Attention on Hopper. A persistent block takes tiles of 64, 128 or 192 query rows.
 //
 // Warpgroup 0 produces: one warp each loads Q, K and V with TMA, and the Q warp also publishes the
-// tile. Each other warpgroup owns 64 rows. Its step issues this block's Q K^T and the previous
-// block's P V, and takes the softmax while P V runs. Steps run on across tiles, so one tile's last
-// P V and its epilogue overlap the next tile's start. Warpgroups issue in turns, which puts one's
-// softmax under another's products.
+// tile. Each other warpgroup owns 64 rows. Its step issues the previous block's P V and this
+// block's Q K^T, and then takes the softmax. Steps run on across tiles, so a tile's last P V goes
+// with the next tile's first Q K^T. Warpgroups issue in turns, which puts one's softmax and
+// epilogue under another's products.
 //
 // Shared memory: Q | K ring | V ring | barriers and tiles | inboxes, when splits merge on chip.
 // Every tile is stored as strips of 64 columns with the 128-byte swizzle.
@@ -188,7 +188,7 @@ struct Attention {
     }
 
     // One consumer warpgroup. `tile` counts the tiles begun; `block` is the first key of the block
-    // whose scores are in `s`; `left` counts the tile's blocks after that one.
+    // whose scores come next; `left` counts the tile's blocks after that one.
     struct Consumer {
         const Params &p;
         const int warp, index = warp / 4, row = warp * 16 + lane_index() / 4;
@@ -196,8 +196,7 @@ struct Attention {
         Ring<STAGES> k_ring{shared_base() + K_RING_AT}, v_ring{shared_base() + V_RING_AT};
         int tile = -1, block, left, clear_first, clear_end;
         float s[KEYS / 2], o[DIM / 2];
-        uint32_t weights[KEYS / 4] = {};
-        bool pending = false, accumulate = false; // whether `weights`, and `o`, hold anything
+        uint32_t weights[KEYS / 4];
         Softmax softmax;
 
         DEVICE Consumer(const Params &params, int consumer_warp) : p(params), warp(consumer_warp) {}
@@ -209,40 +208,46 @@ struct Attention {
             block = warp_uniform((int)range.y);
             clear_first = GENERAL ? warp_uniform((int)range.z) : 0;
             clear_end = warp_uniform((int)range.w);
-            if (left >= 0)
-                k_ring.wait_full();
             return left >= 0;
         }
 
-        DEVICE void issue_scores() {
-            wgmma_fence();
-            multiply_keys(s, shared_base() + q_ring.stage * Q_BYTES + index * 64 * 128,
-                          shared_base() + K_AT + k_ring.stage * KV_BYTES);
-            wgmma_commit();
-        }
-
-        // ptxas serialises a wgmma that is under a branch. So the very first step, which has no
-        // weights yet, multiplies all the same: by K's memory, into sums that are then overwritten.
-        DEVICE void issue_output() {
-            if (pending)
+        // The last block's P V and the next one's Q K^T. The first step has only the one, and the
+        // last only the other.
+        DEVICE void multiply(bool output, bool accumulate, bool scores) {
+            if (output)
                 v_ring.wait_full();
-            pin(o), pin(weights);
-            wgmma_fence();
-            multiply_values(o, weights,
-                            shared_base() + (pending ? V_AT + v_ring.stage * KV_BYTES : K_AT),
-                            accumulate);
-            wgmma_commit();
-        }
-
-        // Turns scores that have landed into weights, still in fp32.
-        DEVICE bool weigh(float (&factor)[2]) {
-            pin(s);
+            if (scores)
+                k_ring.wait_full();
+            take_turn(index);
+            pin(o), pin(weights), pin(s);
+            if (output) {
+                wgmma_fence();
+                multiply_values(o, weights, shared_base() + V_AT + v_ring.stage * KV_BYTES,
+                                accumulate);
+                wgmma_commit();
+            }
+            if (scores) {
+                wgmma_fence();
+                multiply_keys(s, shared_base() + q_ring.stage * Q_BYTES + index * 64 * 128,
+                              shared_base() + K_AT + k_ring.stage * KV_BYTES);
+                wgmma_commit();
+            }
+            pass_turn(index);
+            wgmma_wait<0>();
+            pin(o), pin(weights), pin(s);
+            if (output) {
+                v_ring.release();
+                v_ring.advance();
+            }
             k_ring.release();
             k_ring.advance();
             if (left == 0) {
                 q_ring.release();
                 q_ring.advance();
             }
+        }
+
+        DEVICE void weigh(bool fresh) {
             int key = block + lane_index() % 4 * 2;
             if (GENERAL && p.transform) {
                 scale_and_cap(p, s);
@@ -251,46 +256,7 @@ struct Attention {
             }
             if (block + KEYS > clear_end || (GENERAL && block < clear_first))
                 hide_out_of_range<GENERAL>(p, published(tile), row, key, s);
-            return softmax.absorb(p, s, factor);
-        }
-
-        // One block of keys. `fresh` says that it is its tile's first.
-        DEVICE void step(bool fresh) {
-            take_turn(index);
-            issue_scores();
-            issue_output();
-            pass_turn(index);
-            Softmax finished = softmax;
-            if (fresh)
-                softmax = {};
-            wgmma_wait<1>();
-            float factor[2];
-            bool rescale = weigh(factor);
-            pin(s);
-            // Besides being due, this wait keeps ptxas from moving the exponentials below the next.
-            if (left > 0)
-                k_ring.wait_full();
-            wgmma_wait<0>();
-            pin(o), pin(weights);
-            if (pending) {
-                v_ring.release();
-                v_ring.advance();
-            }
-#pragma unroll
-            for (int i = 0; i < KEYS / 4; i++)
-                weights[i] = T::pack(s[2 * i], s[2 * i + 1]);
-            if (fresh) {
-                if (pending)
-                    store_tile<T, GENERAL>(p, published(tile - 1), row, finished, o);
-                if (GENERAL)
-                    scrub_values(v_ring, published(tile).keys - block, index);
-            } else if (rescale) {
-#pragma unroll
-                for (int i = 0; i < DIM / 2; i++)
-                    o[i] *= factor[i / 2 % 2];
-            }
-            pending = true;
-            accumulate = !fresh;
+            softmax.absorb<T>(p, s, weights, o, fresh);
         }
 
         DEVICE void run() {
@@ -298,22 +264,29 @@ struct Attention {
                 return;
             if (index == CONSUMERS - 1)
                 pass_turn(index);
-            bool fresh = true;
+            bool live = true, fresh = true, pending = false, accumulate = false;
 #pragma unroll 1
-            do {
-                step(fresh);
+            for (;; pending = true) {
+                multiply(pending, accumulate, live);
+                if (fresh) {
+                    if (MERGES && pending && p.cluster > 1)
+                        return merge_in_cluster<T, GENERAL>(p, published(tile - 1), row, softmax, o,
+                                                            inbox_of(warp));
+                    if (pending)
+                        store_tile<T, GENERAL>(p, published(tile - 1), row, softmax, o);
+                    if (!live)
+                        return;
+                    softmax = {};
+                    if (GENERAL)
+                        scrub_values(v_ring, published(tile).keys - block, index);
+                }
+                weigh(fresh);
+                accumulate = !fresh;
                 fresh = left-- == 0;
                 block -= KEYS;
-            } while (!fresh || begin_tile());
-
-            issue_output();
-            wgmma_wait<0>();
-            pin(o);
-            if (MERGES && p.cluster > 1)
-                merge_in_cluster<T, GENERAL>(p, published(tile - 1), row, softmax, o,
-                                             inbox_of(warp));
-            else
-                store_tile<T, GENERAL>(p, published(tile - 1), row, softmax, o);
+                if (fresh)
+                    live = begin_tile();
+            }
         }
     };
 

@@ -1,9 +1,11 @@
 // Online softmax for the two rows that a thread shares with its quad.
 //
-// Weights are exp(to_logit * (s - reference)). The reference is a row's maximum as it once stood,
-// and moves only when the maximum has passed it by a factor of 2^8. So most blocks need no row
-// maximum, no shuffle and no rescaling: only proof that no score is too large.
-// A row's bits never depend on which path the other rows make the warp take.
+// Weights are exp(to_logit * (s - reference)), where the reference is a row's maximum as it once
+// stood. A block is weighed against the old references with no search for a maximum. Its sums,
+// which are needed anyway, then show whether some weight came near the end of fp16's range; only
+// then does that row's reference move, and the block is weighed again.
+//
+// A row's bits never depend on what the other rows make the warp do.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -19,77 +21,91 @@ DEVICE float quad_sum(float x) {
     return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
+DEVICE bool quad_any(bool x) {
+    return __ballot_sync(ALL_LANES, x) >> (lane_index() & ~3) & 0xf;
+}
+
 struct Softmax {
     float reference[2] = {-INFINITE, -INFINITE};
     float sum[2] = {0, 0}; // of this thread's columns only
 
-    // Replaces scores with weights. Returns true, for the whole warp, if what was accumulated
-    // before must be multiplied by `factor`.
-    template <int COUNT>
-    DEVICE bool absorb(const Params &p, float (&s)[COUNT], float (&factor)[2]) {
-        float bias[2] = {-reference[0] * p.to_log2, -reference[1] * p.to_log2};
-        bool calm = is_calm(p, s, 0, bias[0]) & is_calm(p, s, 1, bias[1]);
-        bool moved = !__all_sync(ALL_LANES, calm) && move_references(p, s, bias, factor);
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            s[i] = fast_exp2(fmaf(s[i], p.to_log2, bias[i / 2 % 2]));
-            sum[i / 2 % 2] += s[i];
-        }
-        return moved;
+    // Turns a block's scores into weights. `o` is the output so far, unless the block is `fresh`.
+    template <class T, int COUNT, int OUTPUTS>
+    DEVICE void absorb(const Params &p, float (&s)[COUNT], uint32_t (&weights)[COUNT / 2],
+                       float (&o)[OUTPUTS], bool fresh) {
+        float bias[2] = {-reference[0] * p.to_log2, -reference[1] * p.to_log2}, added[2];
+        bool stale[2] = {is_large(bias[0]), is_large(bias[1])};
+#pragma unroll 1
+        do {
+            if (__any_sync(ALL_LANES, stale[0] || stale[1]))
+                move_references(p, stale, s, bias, o, fresh);
+            weigh<T>(p, s, bias, weights, added);
+            stale[0] = added[0] > LARGEST_SUM;
+            stale[1] = added[1] > LARGEST_SUM;
+        } while (__any_sync(ALL_LANES, stale[0] || stale[1]));
+        sum[0] += added[0];
+        sum[1] += added[1];
     }
 
   private:
-    // Folding the reference into one FMA rounds it, by 2^-16 of a weight at this size. Past it, the
-    // reference is subtracted first.
-    static constexpr float LARGEST_BIAS = 256;
+    static constexpr float LARGEST_SUM = 8192;
 
-    // Rounded down, since it can lie between two huge floats.
-    DEVICE float limit(const Params &p, int h) const {
-        return __fadd_rd(reference[h], p.slack);
+    // Folding the reference into one FMA rounds it, by 2^-16 of a weight at this size. A larger one
+    // is subtracted first, and follows the maximum in every block.
+    static DEVICE bool is_large(float bias) {
+        return fabsf(bias) > 256;
     }
 
-    // Against a limit that is not negative, floats compare as integers do, and the integer maximum
-    // takes three operands.
-    template <int COUNT>
-    DEVICE bool is_calm(const Params &p, const float (&s)[COUNT], int h, float bias) const {
-        int peaks[2] = {0, 0};
+    template <class T, int COUNT>
+    static DEVICE void weigh(const Params &p, const float (&s)[COUNT], const float (&bias)[2],
+                             uint32_t (&weights)[COUNT / 2], float (&added)[2]) {
 #pragma unroll
-        for (int j = 0; j < COUNT / 4; j++)
-            peaks[j % 2] = __vimax3_s32(peaks[j % 2], __float_as_int(s[4 * j + 2 * h]),
-                                        __float_as_int(s[4 * j + 2 * h + 1]));
-        return (max(peaks[0], peaks[1]) <= __float_as_int(limit(p, h))) & (bias >= -LARGEST_BIAS);
+        for (int i = 0; i < COUNT / 2; i++) {
+            float low = fast_exp2(fmaf(s[2 * i], p.to_log2, bias[i % 2]));
+            float high = fast_exp2(fmaf(s[2 * i + 1], p.to_log2, bias[i % 2]));
+            weights[i] = T::pack(low, high);
+            added[i % 2] = i < 2 ? low + high : added[i % 2] + (low + high);
+        }
     }
 
     template <int COUNT>
-    DEVICE bool move_references(const Params &p, float (&s)[COUNT], float (&bias)[2],
-                                float (&factor)[2]) {
-        float shift[2];
-        bool moved = false;
+    static DEVICE float row_max(const float (&s)[COUNT], int h) {
+        float even = s[2 * h], odd = s[2 * h + 1];
+#pragma unroll
+        for (int j = 1; j < COUNT / 4; j++) {
+            even = fmaxf(even, s[4 * j + 2 * h]);
+            odd = fmaxf(odd, s[4 * j + 2 * h + 1]);
+        }
+        return quad_max(fmaxf(even, odd));
+    }
+
+    // Afterwards no weight of a stale row is above 1, so no row is stale twice in one block.
+    template <int COUNT, int OUTPUTS>
+    DEVICE void move_references(const Params &p, const bool (&stale)[2], float (&s)[COUNT],
+                                float (&bias)[2], float (&o)[OUTPUTS], bool fresh) {
+        float factor[2], shift[2];
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            float even = s[2 * h], odd = s[2 * h + 1];
-#pragma unroll
-            for (int j = 1; j < COUNT / 4; j++) {
-                even = fmaxf(even, s[4 * j + 2 * h]);
-                odd = fmaxf(odd, s[4 * j + 2 * h + 1]);
-            }
-            float peak = quad_max(fmaxf(even, odd));
-            bool moves = peak > limit(p, h);
+            float peak = row_max(s, h);
+            bool looks = quad_any(stale[h]), moves = looks && peak > reference[h];
             factor[h] = moves ? fast_exp2((reference[h] - peak) * p.to_log2) : 1;
             reference[h] = moves ? peak : reference[h];
             sum[h] *= factor[h];
-            moved |= moves;
 
             float finite = reference[h] == -INFINITE ? 0 : reference[h];
-            bool large = fabsf(finite * p.to_log2) > LARGEST_BIAS;
+            bool large = is_large(finite * p.to_log2);
             bias[h] = large ? 0 : -finite * p.to_log2;
-            shift[h] = large ? finite : 0;
+            shift[h] = large && looks ? finite : 0;
         }
         if (__any_sync(ALL_LANES, shift[0] != 0 || shift[1] != 0)) {
 #pragma unroll
             for (int i = 0; i < COUNT; i++)
                 s[i] -= shift[i / 2 % 2];
         }
-        return __any_sync(ALL_LANES, moved);
+        if (!fresh) {
+#pragma unroll
+            for (int i = 0; i < OUTPUTS; i++)
+                o[i] *= factor[i / 2 % 2];
+        }
     }
 };

@@ -4,90 +4,67 @@
 // h.
 #pragma once
 
-#include "cuda/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/matrix.cuh"
 #include "nvfp4/decode.cuh"
 #include "nvfp4/schedule.cuh"
 
-// Each warp's rows are finished by one block of the cluster. The same warp of the other blocks
-// sends it their sums, which land in its ring once that is idle. Returns whether this warp is the
-// one.
-template <int WARPS, int ACCS, int COUNT>
-DEVICE bool sum_splits(const Params &p, int warp, uint32_t ring, uint32_t barrier,
-                       float (&sums)[ACCS][COUNT]) {
-    constexpr int PART_BYTES = ACCS * COUNT * 128;
-    int splits = p.splits.value, rank = cluster_rank(), owner = warp * splits / WARPS;
-    int first_owned = (owner * WARPS + splits - 1) / splits;
-    uint32_t inbox = ring + (warp - first_owned) * (splits - 1) * PART_BYTES + lane_index() * 16;
-    if (rank == owner && elect_one())
-        barrier_expect(barrier, (splits - 1) * PART_BYTES);
+// Tokens are finished in chunks of 16: eight sums of each accumulator. A set of chunks is a bit
+// mask.
+constexpr int CHUNK = 16, CHUNK_SUMS = 8;
+
+// Block r of the cluster finishes chunks r, r + splits and so on, and the others send it their
+// sums. They go warp to warp, into the ring once that is idle. Returns this block's chunks.
+template <int ACCS, int COUNT>
+DEVICE uint32_t sum_splits(const Params &p, int warp, uint32_t ring, uint32_t barrier,
+                           float (&sums)[ACCS][COUNT]) {
+    constexpr int CHUNKS = COUNT / CHUNK_SUMS, QUADS = 2 * ACCS, CHUNK_BYTES = QUADS * 512;
+    auto quad = [&](int chunk, int i) { return sums[i / 2] + chunk * CHUNK_SUMS + i % 2 * 4; };
+    int splits = p.splits.value, rank = cluster_rank();
+    int part_bytes = tlf_quotient(CHUNKS + splits - 1, p.splits) * CHUNK_BYTES;
+    int owned = tlf_quotient(CHUNKS - rank + splits - 1, p.splits);
+    uint32_t inbox = ring + warp * (splits - 1) * part_bytes + lane_index() * 16, mine = 0;
+    if (elect_one())
+        barrier_expect(barrier, (splits - 1) * owned * CHUNK_BYTES);
     cluster_arrive_relaxed();
     cluster_wait();
-    if (rank != owner) {
-        uint32_t to = in_block(owner, inbox + (rank - (rank > owner)) * PART_BYTES);
 #pragma unroll
-        for (int i = 0; i < ACCS * COUNT; i += 4) {
-            const float *four = &sums[i / COUNT][i % COUNT];
-            send_floats(to + i * 128, {four[0], four[1], four[2], four[3]},
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        int slot = chunk, owner = tlf_take_digit(&slot, p.splits);
+        uint32_t to = inbox + (rank - (rank > owner)) * part_bytes + slot * CHUNK_BYTES;
+        mine |= (owner == rank) << chunk;
+        if (owner == rank)
+            continue;
+#pragma unroll
+        for (int i = 0; i < QUADS; i++) {
+            const float *x = quad(chunk, i);
+            send_floats(in_block(owner, to) + i * 512, {x[0], x[1], x[2], x[3]},
                         in_block(owner, barrier));
         }
-        return false;
     }
     barrier_wait(barrier, 0);
 #pragma unroll 1
-    for (int part = 1; part < splits; part++, inbox += PART_BYTES) {
+    for (int part = 1; part < splits; part++, inbox += part_bytes) {
+        uint32_t from = inbox;
 #pragma unroll
-        for (int i = 0; i < ACCS * COUNT; i += 4) {
-            float *four = &sums[i / COUNT][i % COUNT];
-            float4 got = load_shared_floats(inbox + i * 128);
-            four[0] += got.x, four[1] += got.y, four[2] += got.z, four[3] += got.w;
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            if (!(mine >> chunk & 1))
+                continue;
+#pragma unroll
+            for (int i = 0; i < QUADS; i++, from += 512) {
+                float *x = quad(chunk, i);
+                float4 got = load_shared_floats(from);
+                x[0] += got.x, x[1] += got.y, x[2] += got.z, x[3] += got.w;
+            }
         }
     }
-    return true;
+    return mine;
 }
 
 DEVICE float activate(const Params &p, float x) {
     float exponent = x * fmaf(p.gate_cubic * x, x, p.gate_linear);
     return x * fast_reciprocal(1 + fast_exp2(exponent));
-}
-
-// Takes a token's eight columns from each 8 x 8 fragment to one lane. `to` is at the warp's first
-// token and column, of which `columns` exist.
-template <int ACCS, int COUNT, class Value>
-DEVICE void store_by_16_bytes(const Params &p, uint16_t *to, int tokens, int columns, Value value) {
-    constexpr int FRAGMENTS = ACCS * COUNT / 4;
-    int q = lane_index() % 4, token = q / ACCS * 8 + lane_index() / 4, column = q % ACCS * 8;
-    to += token * p.out_row_stride + column;
-    tokens = column < columns ? tokens - token : 0;
-    auto fragment = [&](int i) {
-        return i < FRAGMENTS ? pack_as(p.out_dtype, value(i % ACCS, i / ACCS, 0),
-                                       value(i % ACCS, i / ACCS, 1))
-                             : 0;
-    };
-#pragma unroll
-    for (int i = 0; i < FRAGMENTS; i += 4) {
-        uint4 piece =
-            gather_columns({fragment(i), fragment(i + 1), fragment(i + 2), fragment(i + 3)});
-        if (i / ACCS * 8 < tokens)
-            *(uint4 *)to = piece;
-        to += 32 / ACCS * p.out_row_stride;
-    }
-}
-
-// For fp32, where eight lanes already fill a sector, and for rows that are not aligned.
-template <int ACCS, int COUNT, class Value>
-DEVICE void store_by_element(const Params &p, int64_t at, int tokens, int columns, Value value) {
-    int token = lane_index() % 4 * 2, column = lane_index() / 4;
-    at += token * p.out_row_stride + column;
-#pragma unroll
-    for (int i = 0; i < COUNT / 2; i++) {
-#pragma unroll
-        for (int a = 0; a < ACCS; a++)
-            if (i / 2 * 8 + i % 2 < tokens - token && 8 * a + column < columns)
-                store_float(p.out, p.out_dtype, at + 8 * a, value(a, i / 2, i % 2));
-        at += (i % 2 ? 7 : 1) * p.out_row_stride;
-    }
 }
 
 // Read before the main loop, which hides the latency. They are 0 past the last group.
@@ -103,43 +80,118 @@ struct Scales {
     }
 };
 
-// Leaves the finished values of one half, or the gated ones, where half 0's sums were.
+// Finishes one half of a tile, or its gated product, for one warp of a warpgroup.
 template <int ACCS, int COUNT>
-DEVICE void finish(const Params &p, const Tile &t, int half, int column, Scales scales,
-                   float (&sums)[ACCS][COUNT]) {
+struct Finisher {
+    static constexpr int CHUNKS = COUNT / CHUNK_SUMS;
+    static constexpr int LINE_BYTES = 64 * ACCS, PIECES = LINE_BYTES / 16; // of one token
+    static constexpr int ROUND = TLF_NVFP4_STAGED_TOKENS(2 * COUNT) / CHUNK;
+
+    const Params &p;
+    const Tile &t;
+    const float (&sums)[ACCS][COUNT];
+    Scales scales;
+    uint32_t chunks;
+    int warp, half;
+
+    int column = t.column + half * p.half_offset + warp / 4 * 32 * ACCS; // the warpgroup's first
+    int own_column = warp % 4 * 8 * ACCS + lane_index() / 4;
+    int64_t origin = t.l * p.out_batch_stride + t.token * p.out_row_stride + column;
+    int64_t row_stride = p.out_row_stride;
+    float bias[ACCS] = {};
+
+    DEVICE void load_bias() {
 #pragma unroll
-    for (int a = 0; a < ACCS; a++) {
-        int n = column + 8 * a + lane_index() / 4;
-        float *s = sums[a];
-        if (p.gated) {
-#pragma unroll
-            for (int i = 0; i < COUNT; i += i % 2 ? 3 : 1)
-                s[i] = activate(p, s[i] * scales.of_half[0]) * (s[i + 2] * scales.of_half[1]);
-        } else {
-            float bias = 0;
+        for (int a = 0; a < ACCS; a++) {
+            int n = column + own_column + 8 * a;
             if (p.bias && n < p.n && t.l < p.batch)
-                bias =
+                bias[a] =
                     load_float(p.bias, p.bias_dtype, t.l * p.bias_batch_stride + n * p.bias_stride);
-#pragma unroll
-            for (int i = 0; i < COUNT; i += i % 2 ? 3 : 1)
-                s[i] = fmaf(half ? s[i + 2] : s[i], scales.of_half[0], bias);
         }
     }
-}
 
-template <int ACCS, int COUNT>
-DEVICE void store_tile(const Params &p, const Tile &t, int warp, Scales scales,
-                       float (&sums)[ACCS][COUNT]) {
-    auto value = [&](int a, int j, int c) { return sums[a][4 * j + c]; };
-#pragma unroll 1
-    for (int half = 0; half < 2 - p.gated; half++) {
-        int column = t.column + half * p.half_offset + warp * ACCS * 8;
-        finish(p, t, half, column, scales, sums);
-        int64_t at = t.l * p.out_batch_stride + t.token * p.out_row_stride + column;
-        if (p.out_by_16_bytes)
-            store_by_16_bytes<ACCS, COUNT>(p, (uint16_t *)p.out + at, t.tokens, p.n - column,
-                                           value);
+    // values[a][2j + c] is for the chunk's token 8j + 2q + c.
+    DEVICE void values_of(int chunk, float (&values)[ACCS][4]) const {
+        auto each = [&](auto finish) {
+#pragma unroll
+            for (int i = 0; i < 4 * ACCS; i++) {
+                const float *s = sums[i / 4] + chunk * CHUNK_SUMS + i % 4 / 2 * 4 + i % 2;
+                values[i / 4][i % 4] = finish(s[0], s[2], bias[i / 4]);
+            }
+        };
+        if (p.gated)
+            each([&](float gate, float up, float) {
+                return activate(p, gate * scales.of_half[0]) * (up * scales.of_half[1]);
+            });
         else
-            store_by_element<ACCS, COUNT>(p, at, t.tokens, p.n - column, value);
+            each([&](float first, float second, float b) {
+                return fmaf(half ? second : first, scales.of_half[0], b);
+            });
     }
-}
+
+    // For fp32, where eight lanes already fill a sector, and for rows that are not aligned.
+    DEVICE void store_elements(int chunk, const float (&values)[ACCS][4]) const {
+#pragma unroll
+        for (int i = 0; i < 4 * ACCS; i++) {
+            int token = chunk * CHUNK + i % 4 / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+            int n = own_column + i / 4 * 8;
+            if (token < t.tokens && column + n < p.n)
+                store_float(p.out, p.out_dtype, origin + token * row_stride + n,
+                            values[i / 4][i % 4]);
+        }
+    }
+
+    // The swizzle spreads eight tokens' pieces over all the banks.
+    static DEVICE uint32_t staged_at(int token, int piece) {
+        return token * LINE_BYTES + (piece ^ token * PIECES / 8 % PIECES) * 16;
+    }
+
+    // With one accumulator there are only two matrices, which are then stored twice.
+    DEVICE void stage(uint32_t buffer, int chunk, const float (&values)[ACCS][4]) const {
+        auto pair = [&](int i) {
+            const float *two = values[i / 2 % ACCS] + i % 2 * 2;
+            return pack_as(p.out_dtype, two[0], two[1]);
+        };
+        store_matrices<true>(
+            buffer + chunk % ROUND * CHUNK * LINE_BYTES +
+                staged_at(lane_index() % CHUNK, warp % 4 * ACCS + lane_index() / CHUNK % ACCS),
+            {pair(0), pair(1), pair(2), pair(3)});
+    }
+
+    DEVICE void flush(uint32_t buffer, int first_chunk) const {
+        int thread = threadIdx.x % WARPGROUP, piece = thread % PIECES;
+#pragma unroll
+        for (int first = 0; first < ROUND * CHUNK; first += WARPGROUP / PIECES) {
+            int staged = first + thread / PIECES, token = first_chunk * CHUNK + staged;
+            if (staged < ROUND * CHUNK && token < t.tokens && chunks >> token / CHUNK & 1 &&
+                column + 8 * piece < p.n)
+                *(uint4 *)((uint16_t *)p.out + origin + token * row_stride + 8 * piece) =
+                    load_shared128(buffer + staged_at(staged, piece));
+        }
+    }
+
+    // A thread holds single columns, so aligned 16-bit output is transposed through the warpgroup's
+    // buffer, a round of chunks at a time, and leaves in whole lines.
+    DEVICE void store(uint32_t buffer) {
+        int barrier = 1 + warp / 4;
+        // Or the compiler lifts the rows' offsets and the gate out of the loops around this call.
+        asm volatile("" : "+l"(row_stride), "+f"(scales.of_half[0]), "+f"(scales.of_half[1]));
+        load_bias();
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            if (chunk % ROUND == 0 && chunk * CHUNK >= t.tokens)
+                return;
+            if (chunk % ROUND == 0)
+                named_sync(barrier, WARPGROUP);
+            if (chunks >> chunk & 1) {
+                float values[ACCS][4];
+                values_of(chunk, values);
+                p.out_by_16_bytes ? stage(buffer, chunk, values) : store_elements(chunk, values);
+            }
+            if (chunk % ROUND == ROUND - 1 && p.out_by_16_bytes) {
+                named_sync(barrier, WARPGROUP);
+                flush(buffer, chunk - chunk % ROUND);
+            }
+        }
+    }
+};

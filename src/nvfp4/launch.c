@@ -130,7 +130,6 @@ tlf_status tlf_nvfp4_launch(const tlf_nvfp4_problem *problem, const tlf_nvfp4_pl
     if (plan->staged)
         TLF_TRY(stage(problem, &a, !v->prepacked, scope));
     tlf_grid grid = {plan->blocks, 128 * (1 + v->consumers), plan->choice.splits,
-                     v->stages * TLF_NVFP4_STAGE_BYTES(v->tokens, v->rows) +
-                         TLF_NVFP4_CONTROL_BYTES};
+                     TLF_NVFP4_SHARED_BYTES(v->tokens, v->rows, v->stages)};
     return tlf_cuda_launch(scope, &kernels[plan->choice.variant][a.dtype == TLF_BF16], grid, &p);
 }

@@ -41,10 +41,14 @@ typedef struct tlf_nvfp4_params {
 
 static_assert(sizeof(tlf_nvfp4_params) == 896, "C and CUDA must agree on the layout");
 
-/* Shared memory is the ring, then barriers and the table of groups. */
+/* Shared memory is the ring, barriers and the table of groups, and the epilogue's buffers. */
 #define TLF_NVFP4_STAGE_BYTES(tokens, rows)                                                        \
     ((tokens)*TLF_UNIT_K * 2 + (rows) / TLF_UNIT_ROWS * TLF_UNIT_BYTES)
+#define TLF_NVFP4_STAGED_TOKENS(tokens) ((tokens) % 64 ? ((tokens) % 32 ? 16 : 32) : 64)
 enum { TLF_NVFP4_CONTROL_BYTES = 4608 };
+#define TLF_NVFP4_SHARED_BYTES(tokens, rows, stages)                                               \
+    ((stages)*TLF_NVFP4_STAGE_BYTES(tokens, rows) + TLF_NVFP4_CONTROL_BYTES +                      \
+     TLF_NVFP4_STAGED_TOKENS(tokens) * (rows))
 
 /* The pass that rewrites a as dense 16-bit rows, padded with zeros to whole steps of K. */
 typedef struct tlf_stage_params {

@@ -33,8 +33,7 @@ int tlf_nvfp4_a_batch(const tlf_nvfp4_problem *p) {
 }
 
 static bool inbox_fits(const tlf_nvfp4_variant *v, int splits) {
-    int warps = 4 * v->consumers, warp_bytes = v->tokens * v->rows / warps * 4;
-    return tlf_ceil_div(warps, splits) * (splits - 1) * warp_bytes <=
+    return tlf_ceil_div(v->tokens / 16, splits) * (splits - 1) * 16 * v->rows * 4 <=
            (int64_t)v->stages * TLF_NVFP4_STAGE_BYTES(v->tokens, v->rows);
 }
 

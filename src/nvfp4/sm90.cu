@@ -9,7 +9,7 @@
 // and decode the next slices while the last ones multiply.
 //
 // Shared memory: activation stages (two 64-wide strips, 128-byte swizzle) | weight stages |
-// barriers | group table. A stage is 128 of K.
+// barriers | group table | output buffers. A stage is 128 of K.
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/ring.cuh"
@@ -35,6 +35,10 @@ struct Gemm {
     static constexpr int INBOX_BARRIERS_AT = RING_AT + Ring<STAGES>::BYTES;
     static constexpr int GROUPS_AT = INBOX_BARRIERS_AT + 8 * WARPS;
     static_assert(GROUPS_AT + GroupTable::BYTES <= RING_AT + TLF_NVFP4_CONTROL_BYTES, "they fit");
+    static constexpr int BUFFERS_AT = RING_AT + TLF_NVFP4_CONTROL_BYTES;
+    static constexpr int BUFFER_BYTES = TLF_NVFP4_STAGED_TOKENS(TOKENS) * ROWS / CONSUMERS;
+    static_assert((TLF_NVFP4_SHARED_BYTES(TOKENS, ROWS, STAGES) + 1024) * PER_SM <= 228 << 10,
+                  "the blocks fit an SM");
     static_assert(HALF_BYTES % 128 == 0, "TMA writes to multiples of 128 bytes");
 
     static DEVICE GroupTable groups() { return {shared_base() + GROUPS_AT}; }
@@ -81,28 +85,41 @@ struct Gemm {
                      ring.full(), t.step * TLF_UNIT_K + 64 * strip, t.token, p.a_batched ? t.l : 0);
     }
 
-    // The producer warpgroup's share of a raw half: whatever TMA cannot address. What lies outside
-    // the matrix becomes zeros.
-    static DEVICE void gather_raw(const Params &p, const Tile &t, int half, uint32_t to) {
-        const tlf_nvfp4_matrix &m = p.halves[half];
-        int row = first_row(p, t, half), first_block = t.step * 8, blocks = m.k / TLF_NVFP4_BLOCK;
-        if (p.scales_by_word) {
+    // One producer thread's part in fetching raw scales four at a time: a word of every 64th row.
+    struct ScaleWords {
+        static constexpr int PER_HALF = (HALF_ROWS + 63) / 64;
+        const uint8_t *next[2][PER_HALF];
+
+        // Rows past the matrix repeat its last, and are never stored.
+        DEVICE ScaleWords(const Params &p, const Tile &t) {
 #pragma unroll
-            for (int first = 0; first < 2 * HALF_ROWS; first += WARPGROUP) {
-                int i = first + threadIdx.x, r = row + i / 2, block = first_block + i % 2 * 4;
-                bool inside = r < p.n && block < blocks;
-                if (first + WARPGROUP <= 2 * HALF_ROWS || i < 2 * HALF_ROWS)
-                    copy_word(to + RAW_CODE_BYTES + 4 * i,
-                              inside ? tlf_nvfp4_raw_scale_at(&m, t.l, r, block) : m.scales,
-                              inside);
+            for (int i = 0; i < 2 * PER_HALF; i++) {
+                int row = first_row(p, t, i % 2) + i / 2 * 64 + threadIdx.x / 2;
+                next[i % 2][i / 2] = tlf_nvfp4_raw_scale_at(
+                    &p.halves[i % 2], t.l, min(row, p.n - 1), t.step * 8 + threadIdx.x % 2 * 4);
             }
-            if (p.codes_by_tma)
-                return;
         }
+
+        DEVICE void copy(const Params &p, int step, int stage) {
+            bool inside = step * TLF_UNIT_K + (int)threadIdx.x % 2 * 64 < p.halves[0].k;
+#pragma unroll
+            for (int i = 0; i < 2 * PER_HALF; i++) {
+                int half = i % 2, word = i / 2 * WARPGROUP + threadIdx.x;
+                if (HALF_ROWS % 64 == 0 || word < 2 * HALF_ROWS)
+                    copy_word(half_at(stage, half) + RAW_CODE_BYTES + 4 * word, next[half][i / 2],
+                              inside);
+                next[half][i / 2] += p.halves[half].layout == TLF_NVFP4_PLAIN ? 8 : 1024;
+            }
+        }
+    };
+
+    // Whatever of a raw half is too ill aligned for the faster ways. Outside the matrix are zeros.
+    static DEVICE void gather_bytes(const Params &p, const Tile &t, int half, uint32_t to) {
+        const tlf_nvfp4_matrix &m = p.halves[half];
 #pragma unroll 1
         for (int i = threadIdx.x; i < 8 * HALF_ROWS; i += WARPGROUP) {
-            int r = row + i / 8, block = first_block + i % 8;
-            bool inside = r < p.n && block < blocks;
+            int r = first_row(p, t, half) + i / 8, block = t.step * 8 + i % 8;
+            bool inside = r < p.n && block * TLF_NVFP4_BLOCK < m.k;
             if (!p.scales_by_word)
                 store_shared8(to + RAW_CODE_BYTES + i,
                               inside ? *tlf_nvfp4_raw_scale_at(&m, t.l, r, block) : 0);
@@ -121,18 +138,23 @@ struct Gemm {
         Ring<STAGES> ring(shared_base() + RING_AT);
         Schedule<TOKENS> schedule(p, groups());
         for (Tile t; schedule.next(p, t);) {
+            ScaleWords words(p, t);
 #pragma unroll 1
             for (; t.step < t.end_step; t.step++, ring.advance()) {
                 ring.wait_empty();
                 if (warp == 0 && elect_one())
                     start_copies(p, t, ring);
-                if (!PREPACKED) {
-                    gather_raw(p, t, 0, half_at(ring.stage, 0));
-                    gather_raw(p, t, 1, half_at(ring.stage, 1));
-                    barrier_track_words(ring.full());
-                    __syncwarp();
-                    barrier_arrive_if(lane_index() == 0, ring.full());
+                if (PREPACKED)
+                    continue;
+                if (p.scales_by_word)
+                    words.copy(p, t.step, ring.stage);
+                if (!p.scales_by_word || !p.codes_by_tma) {
+                    gather_bytes(p, t, 0, half_at(ring.stage, 0));
+                    gather_bytes(p, t, 1, half_at(ring.stage, 1));
                 }
+                barrier_track_words(ring.full());
+                __syncwarp();
+                barrier_arrive_if(lane_index() == 0, ring.full());
             }
         }
         if (!PREPACKED)
@@ -141,36 +163,72 @@ struct Gemm {
 
     using Share = RowShare<T, PREPACKED>;
 
-    static DEVICE Share load_share(uint32_t half, int unit) {
-        int g = lane_index() / 4, q = lane_index() % 4;
-        uint32_t at = half + unit * (PREPACKED ? TLF_UNIT_BYTES : TLF_UNIT_CODE_BYTES);
-        uint4 words = load_shared128(at + lane_index() * 16);
-        Share share = {{words.x, words.y, words.z, words.w}};
-        if constexpr (PREPACKED) {
-            uint2 scales = load_shared64(at + TLF_UNIT_CODE_BYTES + 8 * g);
-            share.scale_bytes[0] = scales.x, share.scale_bytes[1] = scales.y;
-        } else {
-            share.scale_bytes[0] = load_shared16(half + RAW_CODE_BYTES + unit * 64 + 8 * g + 2 * q);
+    // A consumer thread's place in the ring. The addresses are stepped, since working them out anew
+    // would put several long latencies at the start of every stage.
+    struct Reader {
+        static constexpr int UNIT_CODES = PREPACKED ? TLF_UNIT_BYTES : TLF_UNIT_CODE_BYTES;
+        static constexpr int UNIT_SCALES = PREPACKED ? TLF_UNIT_BYTES : 64;
+
+        uint32_t codes, scales, full = shared_base() + RING_AT, parity = 0, stage = 0;
+        Descriptor tokens = describe_strips(shared_base());
+
+        DEVICE explicit Reader(int warp) {
+            int lane = lane_index(), unit = warp * ACCS;
+            codes = half_at(0, 0) + unit * UNIT_CODES + lane * 16;
+            scales = half_at(0, 0) + unit * UNIT_SCALES +
+                     (PREPACKED ? TLF_UNIT_CODE_BYTES + lane / 4 * 8 : RAW_CODE_BYTES + lane * 2);
         }
-        return share;
-    }
+
+        DEVICE uint32_t empty() const { return full + 8; }
+
+        DEVICE void advance() {
+            bool wraps = stage == STAGES - 1;
+            int move = wraps ? 1 - STAGES : 1;
+            stage += move;
+            parity ^= wraps;
+            full += move * 16;
+            codes += move * 2 * HALF_BYTES;
+            scales += move * 2 * HALF_BYTES;
+            tokens.low += move * (A_BYTES / 16);
+        }
+
+        DEVICE void load(Share (&shares)[ACCS][2]) const {
+            barrier_wait(full, parity);
+#pragma unroll
+            for (int i = 0; i < 2 * ACCS; i++) {
+                Share &share = shares[i / 2][i % 2];
+                uint32_t at = scales + i % 2 * HALF_BYTES + i / 2 * UNIT_SCALES;
+                if constexpr (PREPACKED) {
+                    uint2 bytes = load_shared64(at);
+                    share.scale_bytes[0] = bytes.x, share.scale_bytes[1] = bytes.y;
+                } else {
+                    share.scale_bytes[0] = load_shared16(at);
+                }
+                uint4 w = load_shared128(codes + i % 2 * HALF_BYTES + i / 2 * UNIT_CODES);
+                share.words[0] = w.x, share.words[1] = w.y, share.words[2] = w.z,
+                share.words[3] = w.w;
+            }
+        }
+    };
 
     // A batch is four wgmmas: 64 of K for one accumulator, or 32 for each of two.
     static constexpr int BATCHES = 2 * ACCS;
 
-    static DEVICE void multiply_batch(int batch, const Share (&shares)[ACCS][2], Descriptor tokens,
-                                      uint32_t (&operands)[16], float (&sums)[ACCS][TOKENS / 2]) {
+    static DEVICE void decode_batch(int batch, const Share (&shares)[ACCS][2],
+                                    uint32_t (&operands)[16]) {
 #pragma unroll
-        for (int i = 0; i < 2; i++)
+        for (int i = 0; i < 4; i++) {
+            uint32_t pairs[4];
+            shares[i / 2 % ACCS][i % 2].decode((2 * batch + i / 2) / ACCS, pairs);
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                uint32_t pairs[4];
-                shares[i % ACCS][half].decode((2 * batch + i) / ACCS, pairs);
-#pragma unroll
-                for (int c = 0; c < 4; c++)
-                    operands[8 * i + 2 * c + half] = pairs[c];
-            }
+            for (int c = 0; c < 4; c++)
+                operands[i / 2 * 8 + 2 * c + i % 2] = pairs[c];
+        }
         pin(operands);
+    }
+
+    static DEVICE void multiply_batch(int batch, const uint32_t (&operands)[16], Descriptor tokens,
+                                      float (&sums)[ACCS][TOKENS / 2]) {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -182,34 +240,41 @@ struct Gemm {
         wgmma_commit();
     }
 
-    static DEVICE void multiply_tile(int steps, int warp, Ring<STAGES> &ring,
-                                     float (&sums)[ACCS][TOKENS / 2]) {
+    // The next stage's codes are fetched before this stage's last batch is issued, so that there is
+    // always a batch to hide the wait behind.
+    static DEVICE void multiply_tile(int steps, Reader &reader, float (&sums)[ACCS][TOKENS / 2]) {
+        if (steps == 0)
+            return;
         uint32_t operands[2][16], held = 0; // the empty barrier of the stage still being multiplied
+        bool leads = lane_index() == 0;
+        Share shares[ACCS][2];
+        reader.load(shares);
 #pragma unroll
         for (int a = 0; a < ACCS; a++)
             pin(sums[a]);
 #pragma unroll 1
-        for (; steps > 0; steps--, ring.advance()) {
-            ring.wait_full();
-            Share shares[ACCS][2];
-#pragma unroll
-            for (int i = 0; i < 2 * ACCS; i++)
-                shares[i / 2][i % 2] = load_share(half_at(ring.stage, i % 2), warp * ACCS + i / 2);
-            Descriptor tokens = describe_strips(shared_base() + ring.stage * A_BYTES);
+        while (steps-- > 0) {
+            Descriptor tokens = reader.tokens;
 #pragma unroll
             for (int batch = 0; batch < BATCHES; batch++) {
-                multiply_batch(batch, shares, tokens, operands[batch % 2], sums);
+                decode_batch(batch, shares, operands[batch % 2]);
+                if (batch == BATCHES - 1) {
+                    held = reader.empty();
+                    reader.advance();
+                    if (steps > 0)
+                        reader.load(shares);
+                }
+                multiply_batch(batch, operands[batch % 2], tokens, sums);
                 wgmma_wait<1>();
                 if (batch == 0)
-                    barrier_arrive_if(held && lane_index() == 0, held);
+                    barrier_arrive_if(held && leads, held);
             }
-            held = ring.empty();
         }
         wgmma_wait<0>();
 #pragma unroll
         for (int a = 0; a < ACCS; a++)
             pin(sums[a]);
-        barrier_arrive_if(held && lane_index() == 0, held);
+        barrier_arrive_if(leads, held);
     }
 
     static DEVICE uint32_t inbox_barrier(int warp) {
@@ -217,15 +282,19 @@ struct Gemm {
     }
 
     static DEVICE void consume(const Params &p, int warp) {
-        Ring<STAGES> ring(shared_base() + RING_AT);
+        Reader reader(warp);
         Schedule<TOKENS> schedule(p, groups());
         for (Tile t; schedule.next(p, t);) {
             Scales scales(p, t);
             float sums[ACCS][TOKENS / 2] = {};
-            multiply_tile(t.end_step - t.step, warp, ring, sums);
-            if (!schedule.split ||
-                sum_splits<WARPS>(p, warp, shared_base(), inbox_barrier(warp), sums))
-                store_tile(p, t, warp, scales, sums);
+            multiply_tile(t.end_step - t.step, reader, sums);
+            uint32_t chunks = schedule.split
+                                  ? sum_splits(p, warp, shared_base(), inbox_barrier(warp), sums)
+                                  : ~0u;
+#pragma unroll 1
+            for (int half = 0; chunks && half < 2 - p.gated; half++)
+                Finisher<ACCS, TOKENS / 2>{p, t, sums, scales, chunks, warp, half}.store(
+                    shared_base() + BUFFERS_AT + warp / 4 * BUFFER_BYTES);
         }
     }
 
