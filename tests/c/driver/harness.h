@@ -1,0 +1,29 @@
+/* The library opens the driver, a device and a kernel only once. So that first calls can be tested
+ * again and again, each of these tests runs in a process of its own. */
+#ifndef TESTS_HARNESS_H
+#define TESTS_HARNESS_H
+
+#include "fake/fake.h"
+#include "support/problems.h"
+
+/* Returns what `body` does. Fails if it fails, or breaks a rule of the driver. */
+bool in_new_process(bool (*body)(const void *argument), const void *argument);
+
+#define DRIVER_TEST(name)                                                                          \
+    static void name##_steps(void);                                                                \
+    static bool name##_body(const void *argument __attribute__((unused))) {                        \
+        name##_steps();                                                                            \
+        return true;                                                                               \
+    }                                                                                              \
+    TEST(name) {                                                                                   \
+        in_new_process(name##_body, NULL);                                                         \
+    }                                                                                              \
+    static void name##_steps(void)
+
+/* Gives the call its workspace, and submits it. */
+tlf_status run(call *c);
+
+/* Makes a device's primary context current, as a caller's own CUDA code would. */
+CUcontext enter_device(int device);
+
+#endif

@@ -1,0 +1,144 @@
+/* Every operator and variant launches within the driver's rules. */
+#include "driver/harness.h"
+#include "support/heap.h"
+
+#include <stdio.h>
+
+enum { TRIALS = 150 };
+
+#define STREAM ((CUstream)0x5713)
+
+static int memory_calls(void) {
+    return fake.allocations + fake.frees + fake.copies + fake.waits;
+}
+
+/* Runs a compute call under a capture, where it must also work. False if its variant refuses it. */
+static bool compute(call *c) {
+    int launches = fake.launches, before = memory_calls(), depth = fake_context_depth();
+    c->exec.stream = STREAM;
+    fake.last_stream = NULL;
+    fake.capturing = true;
+    tlf_status status = run(c);
+    fake.capturing = false;
+    CHECK(memory_calls() == before && fake_context_depth() == depth);
+    if (status == TLF_UNSUPPORTED && c->exec.variant) {
+        CHECK(fake.launches == launches);
+        return false;
+    }
+    SUCCEEDS(status);
+    CHECK(fake.launches == launches || fake.last_stream == STREAM);
+    return fake.launches > launches;
+}
+
+/* Whether a random problem ran on the variant, which is NULL for the library's choice. */
+static bool try_problem(tlf_operator op, const char *name, tlf_dtype dtype) {
+    destroy_plans();
+    start_on(TLF_CUDA);
+    call c;
+    if (op == TLF_OP_BSR_MATMUL) {
+        c = random_create(dtype);
+        c.exec.variant = name;
+        tlf_status status = run(&c);
+        if (status == TLF_UNSUPPORTED && name)
+            return false;
+        SUCCEEDS(status);
+        c = random_matmul(last_plan());
+    } else {
+        c = op == TLF_OP_ATTENTION ? random_attention(dtype) : random_gemm(dtype);
+    }
+    char variant[96];
+    if (name) {
+        const char *choice = op == TLF_OP_BSR_MATMUL ? "cluster" : "splits";
+        (void)snprintf(variant, sizeof variant, ONE_IN(3) ? "%s" : "%s,%s=%d", name, choice,
+                       ONE_OF(1, 2, 3, 4, 8, 37));
+        c.exec.variant = variant;
+    }
+    return compute(&c);
+}
+
+static void try_variant(tlf_operator op, const char *name, int trials) {
+    for (tlf_dtype dtype = TLF_F16; dtype <= TLF_BF16; dtype++) {
+        int ran = 0;
+        for (int i = 0; i < trials; i++)
+            ran += try_problem(op, name, dtype);
+        if (!ran)
+            fail_at(HERE, "no random problem suits %s", name ? name : "the default");
+    }
+}
+
+DRIVER_TEST(every_variant_launches_and_no_kernel_is_left_over) {
+    for (entry e = 0; e < ENTRIES; e++) {
+        call c = sample_call(e);
+        SUCCEEDS(run(&c));
+    }
+    for (tlf_operator op = 0; op <= TLF_OP_BSR_MATMUL; op++)
+        for (int i = 0; i < tlf_variant_count(op); i++) {
+            tlf_variant_info v = {.struct_size = sizeof v};
+            SUCCEEDS(tlf_variant_get(op, i, 0, &v));
+            if (v.backend != TLF_CUDA)
+                continue;
+            CHECK(v.available);
+            try_variant(op, v.name, TRIALS);
+        }
+    if (fake_unused_kernel())
+        fail_at(HERE, "%s is compiled, but nothing launched it", fake_unused_kernel());
+}
+
+DRIVER_TEST(the_librarys_own_choice_launches) {
+    for (tlf_operator op = 0; op <= TLF_OP_BSR_MATMUL; op++)
+        try_variant(op, NULL, 10 * TRIALS);
+    destroy_plans();
+    for (int i = 0; i < 10 * TRIALS; i++) {
+        start_on(TLF_CUDA);
+        call c = random_conversion();
+        compute(&c);
+    }
+    CHECK(fake.allocations == fake.frees && heap_live() == 0);
+}
+
+static bool first_call_in_a_capture(const void *argument) {
+    call c = sample_call(*(const entry *)argument);
+    return compute(&c);
+}
+
+TEST(a_first_call_can_be_captured) {
+    for (entry e = 0; e < ENTRIES; e++)
+        CHECK(e == BSR_CREATE || in_new_process(first_call_in_a_capture, &e));
+}
+
+DRIVER_TEST(a_capture_refuses_a_new_plan_and_survives_a_destroyed_one) {
+    call c = sample_call(BSR_CREATE);
+    c.exec.stream = STREAM;
+    SUCCEEDS(run(&c));
+    CHECK(fake.waits > 0 && fake.last_stream == STREAM);
+    fake.capturing = true;
+    FAILS(run(&c), TLF_UNSUPPORTED, "exec.stream is being captured");
+    destroy_plans();
+    CHECK(fake.allocations == fake.frees && heap_live() == 0);
+    CHECK(fake_capture_mode() == CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+/* Shared memory is opted into by device, so the second device must not rely on the first. */
+DRIVER_TEST(calls_run_on_their_device_and_leave_the_callers_current) {
+    CUcontext callers = enter_device(1), current = NULL;
+    for (int device = 0; device < 2; device++) {
+        for (entry e = 0; e <= BSR_CREATE; e++) {
+            call c = sample_call(e);
+            c.exec.device = device;
+            fake.last_device = -1;
+            SUCCEEDS(run(&c));
+            CHECK(fake.last_device == device);
+        }
+        call c = matmul_call(last_plan(), 64);
+        c.exec.device = !device;
+        FAILS(run(&c), TLF_INVALID_ARGUMENT, "exec.device");
+        c.exec.device = device;
+        CHECK(compute(&c) && fake.last_device == device);
+        CHECK(!cuCtxGetCurrent(&current) && current == callers && fake_context_depth() == 1);
+    }
+}
+
+RUN(CASE(every_variant_launches_and_no_kernel_is_left_over), CASE(the_librarys_own_choice_launches),
+    CASE(a_first_call_can_be_captured),
+    CASE(a_capture_refuses_a_new_plan_and_survives_a_destroyed_one),
+    CASE(calls_run_on_their_device_and_leave_the_callers_current))

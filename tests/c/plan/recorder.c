@@ -1,0 +1,88 @@
+#include "plan/recorder.h"
+
+#include "cuda/memory.h"
+#include "support/arena.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters) */
+
+recording recorded;
+static tlf_gpu made_up;
+
+/* Clusters cannot span groups, whose sizes differ. */
+const tlf_gpu *make_up_gpu(void) {
+    made_up = (tlf_gpu){.l2_bytes = between(4, 128) << 20};
+    for (int groups = ONE_OF(1, 2, 4, 7, 8, 8, 12); groups > 0; groups--) {
+        int sms = ONE_OF(10, 14, 16, 18);
+        made_up.sms += sms;
+        for (int size = 1; size <= TLF_MAX_CLUSTER; size++)
+            made_up.clusters[size] += sms / size;
+    }
+    return &made_up;
+}
+
+tlf_status tlf_cuda_describe(int device, tlf_device_info *info) {
+    *info = (tlf_device_info){.supported = 1, .compute_capability = 90, .processors = made_up.sms};
+    return TLF_OK;
+}
+
+tlf_status tlf_cuda_gpu(int device, const tlf_gpu **gpu) {
+    CHECK(made_up.sms > 0);
+    *gpu = &made_up;
+    return TLF_OK;
+}
+
+tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scope) {
+    *scope = (tlf_cuda_scope){.stream = stream};
+    return TLF_OK;
+}
+
+tlf_status tlf_cuda_leave(const tlf_cuda_scope *scope, tlf_status status) {
+    return status;
+}
+
+tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid) {
+    return TLF_OK;
+}
+
+tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
+                           const void *params) {
+    CHECK(grid.blocks >= 1);
+    CHECK(grid.threads >= 32 && grid.threads <= 1024 && grid.threads % 32 == 0);
+    CHECK(grid.shared_bytes >= 0 && grid.shared_bytes <= 227 * 1024);
+    CHECK(grid.cluster >= 0 && grid.cluster <= 8);
+    CHECK(!grid.cluster || grid.blocks % grid.cluster == 0);
+    CHECK(recorded.count < TLF_COUNT(recorded.launches));
+    recorded.launches[recorded.count].kernel = kernel;
+    recorded.launches[recorded.count++].grid = grid;
+    return TLF_OK;
+}
+
+/* The driver's own rules are the fake driver's concern. This is what keeps loads in bounds. */
+tlf_status tlf_cuda_encode_map(const tlf_cuda_scope *scope, const tlf_map_spec *spec,
+                               tlf_tensor_map *map) {
+    int64_t elements = spec->dims[0].size;
+    for (int i = 0; i < spec->rank; i++) {
+        CHECK(spec->dims[i].size >= 1);
+        elements += i ? (spec->dims[i].size - 1) * spec->dims[i].stride : 0;
+    }
+    CHECK(arena_holds(spec->base, (size_t)(elements * spec->element_bytes)));
+    return TLF_OK;
+}
+
+tlf_status tlf_cuda_allocate(const tlf_cuda_scope *scope, size_t bytes, void **memory) {
+    *memory = take(bytes);
+    return TLF_OK;
+}
+
+void tlf_cuda_free(const tlf_cuda_scope *scope, void *memory) {}
+
+tlf_status tlf_cuda_upload(const tlf_cuda_scope *scope, void *to, const void *from, size_t bytes) {
+    CHECK(arena_holds(to, bytes));
+    return TLF_OK;
+}
+
+tlf_status tlf_cuda_synchronize(const tlf_cuda_scope *scope) {
+    return TLF_OK;
+}
+/* NOLINTEND(misc-unused-parameters) */

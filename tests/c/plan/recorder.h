@@ -1,0 +1,21 @@
+/* Stands in for src/cuda: a made-up GPU that checks each launch's shape and records it. So planning
+ * is tested through the public calls, in every build. */
+#ifndef TESTS_RECORDER_H
+#define TESTS_RECORDER_H
+
+#include "cuda/launch.h"
+
+typedef struct recording {
+    int count;
+    struct {
+        const tlf_kernel *kernel;
+        tlf_grid grid;
+    } launches[8];
+} recording;
+
+extern recording recorded;
+
+/* Makes up the facts of every device: from a small slice of a GPU to more than any has. */
+const tlf_gpu *make_up_gpu(void);
+
+#endif

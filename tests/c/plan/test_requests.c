@@ -1,0 +1,150 @@
+/* What a GPU call refuses: a forced variant that cannot serve it, and a bad workspace. */
+#include "attention/plan.h"
+#include "bsr/variants.h"
+#include "nvfp4/plan.h"
+#include "plan/recorder.h"
+#include "support/problems.h"
+
+#include <stdio.h>
+
+static void use_gpu(void) {
+    start_on(TLF_CUDA);
+    while (make_up_gpu()->sms < 100)
+        continue;
+}
+
+/* Forces `name` with `choices`. A refusal launches nothing, and an accepted name is the one used.
+ */
+static void force(place at, call c, const char *name, const char *choices, tlf_status status,
+                  const char *text) {
+    char variant[96];
+    (void)snprintf(variant, sizeof variant, "%s%s", name, choices);
+    note("%s", variant);
+    c.exec.variant = variant;
+    tlf_call_info info;
+    recorded.count = 0;
+    tlf_status queried = provide_workspace(&c, &info);
+    check_status(at, submit(&c), status, text);
+    CHECK(!has_query(c.entry) || queried == status);
+    CHECK((recorded.count > 0) == (status == TLF_OK));
+    if (status == TLF_OK && has_query(c.entry))
+        CHECK(!strncmp(info.variant, name, strlen(name)) && strstr(info.variant, choices));
+}
+
+#define SERVES(c, name, choices) force(HERE, c, name, choices, TLF_OK, "")
+#define REFUSES(c, name, choices, text) force(HERE, c, name, choices, TLF_UNSUPPORTED, text)
+
+TEST(attention_variants) {
+    for (int i = 0; i < tlf_attention_names.count; i++) {
+        use_gpu();
+        const char *name = tlf_attention_names.names[i];
+        const tlf_attention_variant *v = &tlf_attention_variants[i];
+        call c = attention_call(TLF_F16, 2, 100, 3000, 4, 2, v->dim);
+        SERVES(c, name, "");
+        SERVES(c, name, ",splits=5");
+        REFUSES(c, name, ",splits=1024", "splits");
+        REFUSES(c, name, ",cluster=64", "");
+        REFUSES(c, "cpu_generic", "", "another back end");
+        if (v->dim < TLF_MAX_HEAD_DIM)
+            REFUSES(attention_call(TLF_F16, 1, 1, 1, 1, 1, v->dim + 8), name, "", "head dim");
+        c.attention.mask = TENSOR(TLF_BOOL, 1, 1, 100, 3000);
+        force(HERE, c, name, "", v->general ? TLF_OK : TLF_UNSUPPORTED, name);
+    }
+}
+
+TEST(nvfp4_variants) {
+    for (int i = 0; i < tlf_nvfp4_names.count; i++) {
+        use_gpu();
+        const char *name = tlf_nvfp4_names.names[i];
+        for (tlf_nvfp4_layout layout = 0; layout <= TLF_NVFP4_PREPACKED_V1; layout++) {
+            call c = gemm_call(TLF_F16, layout, 100, 300, 4096);
+            if (tlf_nvfp4_variants[i].prepacked != (layout == TLF_NVFP4_PREPACKED_V1)) {
+                REFUSES(c, name, "", name);
+                continue;
+            }
+            SERVES(c, name, ",splits=1");
+            REFUSES(c, name, ",splits=1024", "splits");
+            REFUSES(c, name, ",cluster=64", "");
+        }
+    }
+}
+
+TEST(block_sparse_variants) {
+    for (int i = 0; i < tlf_bsr_names.count; i++) {
+        destroy_plans();
+        use_gpu();
+        const char *name = tlf_bsr_names.names[i];
+        int height = tlf_bsr_variants[i].height;
+        call create = create_call(TLF_F16, 1024, 1024, height, 64, 30);
+        REFUSES(create, name, ",cluster=64", "cluster=64");
+        SERVES(create, name, "");
+        call c = matmul_call(last_plan(), 1000);
+        SERVES(c, name, ",cluster=2");
+        REFUSES(c, name, ",cluster=64", "cluster=64");
+        REFUSES(c, tlf_bsr_names.names[(i + 1) % tlf_bsr_names.count], "", "bound to");
+        if (height > 16) {
+            call small = create_call(TLF_F16, 1024, 1024, 16, 16, 100);
+            small.create.no_merge = 1;
+            REFUSES(small, name, "", "no_merge");
+        }
+        if (height >= 128)
+            REFUSES(create_call(TLF_F16, 2048, 2048, 16, 16, 1), name, "", "times the storage");
+    }
+}
+
+TEST(a_free_plan_refuses_variants_of_another_height) {
+    use_gpu();
+    call create = create_call(TLF_F16, 1024, 1024, 64, 64, 30);
+    SUCCEEDS(submit(&create));
+    tlf_bsr_info info = {.struct_size = sizeof info};
+    SUCCEEDS(tlf_bsr_describe(last_plan(), &info));
+    call c = matmul_call(last_plan(), 64);
+    for (int i = 0; i < tlf_bsr_names.count; i++)
+        if (tlf_bsr_variants[i].height != info.block_height)
+            REFUSES(c, tlf_bsr_names.names[i], "", tlf_bsr_names.names[i]);
+}
+
+static const tlf_tensor *an_input_of(const call *c) {
+    switch (c->entry) {
+    case ATTENTION:
+        return &c->attention.k;
+    case GEMM:
+        return &c->gemm.a;
+    case QUANTIZE:
+        return &c->quantize.x;
+    default:
+        return &c->matmul.b;
+    }
+}
+
+static void check_workspace(call c, void *workspace, size_t bytes, const char *text) {
+    c.exec.workspace = workspace;
+    c.exec.workspace_bytes = bytes;
+    recorded.count = 0;
+    FAILS(submit(&c), TLF_INVALID_ARGUMENT, text);
+    CHECK(recorded.count == 0);
+    tlf_call_info info = {.struct_size = sizeof info};
+    SUCCEEDS(query_args(c.entry, c.bytes, &info));
+}
+
+TEST(workspaces) {
+    use_gpu();
+    for (entry e = 0; e < ENTRIES; e++) {
+        if (!has_query(e))
+            continue;
+        recorded.count = 0;
+        call c = sample_call(e);
+        tlf_call_info info;
+        SUCCEEDS(provide_workspace(&c, &info));
+        size_t bytes = info.workspace_bytes;
+        CHECK(bytes > 0);
+        SUCCEEDS(submit(&c));
+        check_workspace(c, NULL, bytes, "exec.workspace has 0 bytes");
+        check_workspace(c, c.exec.workspace, bytes - 1, "this call needs");
+        check_workspace(c, (char *)take(bytes + 8) + 8, bytes, "multiple of 16");
+        check_workspace(c, an_input_of(&c)->data, bytes, "overlaps");
+    }
+}
+
+RUN(CASE(attention_variants), CASE(nvfp4_variants), CASE(block_sparse_variants),
+    CASE(a_free_plan_refuses_variants_of_another_height), CASE(workspaces))
