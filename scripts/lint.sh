@@ -3,6 +3,7 @@
 # Runs every linter, even after one has failed.
 set -uo pipefail
 build=$1 python=$2 jobs=$3
+python_sources=(bench examples python scripts)
 failed=()
 
 step() {
@@ -20,17 +21,18 @@ tidy_c() {
         skip='^src/cuda/(driver|device|launch|memory)\.c$|^tests/c/(fake|driver)/'
         echo "No CUDA toolkit: skipping the files that include cuda.h." >&2
     fi
-    # A file that this build leaves out takes its flags from a neighbour.
+    # A file that this build leaves out takes its flags from a neighbour. Each gets a process of its
+    # own, since the analyser's va_list check misfires from the second file on.
     sources '.*\.c' | grep -Ev "$skip" |
-        xargs -P "$jobs" -n 4 clang-tidy -p "$build" --quiet --extra-arg=-I"$PWD/include" 2>&1 |
+        xargs -P "$jobs" -n 1 clang-tidy -p "$build" --quiet --extra-arg=-I"$PWD/include" 2>&1 |
         sed -E '/^[0-9]+ warnings? generated\.$/d'
 }
 
 step clang-format format_c
 step clang-tidy tidy_c
-step "ruff check" "$python" -m ruff check
-step "ruff format" "$python" -m ruff format --check
-step mypy "$python" -m mypy python bench examples scripts
+step "ruff check" "$python" -m ruff check "${python_sources[@]}" tests
+step "ruff format" "$python" -m ruff format --check "${python_sources[@]}" tests
+step mypy "$python" -m mypy "${python_sources[@]}"
 step "measured tables" "$python" bench/report.py --check
 
 if ((${#failed[@]})); then

@@ -22,7 +22,6 @@ static void *counted(void *memory) {
     return memory;
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap fixes these names. */
 void *__real_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes);
 void *__real_realloc(void *memory, size_t bytes);
@@ -51,4 +50,3 @@ void __wrap_free(void *memory) {
     live -= memory != NULL;
     __real_free(memory);
 }
-/* NOLINTEND(bugprone-reserved-identifier) */
