@@ -12,9 +12,7 @@ enum { MAX_THREADS = 4096 };
 static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
     call->names = tlf_cpu_names;
     TLF_TRY(tlf_parse_choice(call->exec.variant, tlf_cpu_names, gpu_names, &call->choice));
-    if (call->choice.splits || call->choice.cluster)
-        return TLF_REFUSE("exec.variant is \"%.99s\", but CPU variants take no choices",
-                          call->exec.variant);
+    TLF_TRY(tlf_check_choices(call->choice, 0, tlf_cpu_names));
     if (call->choice.variant == TLF_ANY_VARIANT)
         call->choice.variant = (int)tlf_cpu_best();
     if (!tlf_cpu_runs((tlf_cpu_isa)call->choice.variant))
@@ -26,8 +24,13 @@ static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
 }
 
 static tlf_status resolve_cuda(tlf_call *call, tlf_variant_names gpu_names) {
-    call->names = gpu_names;
-    TLF_TRY(tlf_parse_choice(call->exec.variant, gpu_names, tlf_cpu_names, &call->choice));
+    static const char *const only_name[] = {"cuda"};
+    call->names = gpu_names.count ? gpu_names : (tlf_variant_names){only_name, 1};
+    TLF_TRY(tlf_parse_choice(call->exec.variant, call->names, tlf_cpu_names, &call->choice));
+    if (!gpu_names.count) {
+        call->choice.variant = 0;
+        TLF_TRY(tlf_check_choices(call->choice, 0, call->names));
+    }
     return tlf_cuda_gpu(call->exec.device, &call->gpu);
 }
 

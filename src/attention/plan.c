@@ -23,10 +23,10 @@ const tlf_variant_names tlf_attention_names = {names, TLF_COUNT(names)};
 enum { MAX_SPLITS = 256 };
 
 /* The model's constants, in SM cycles, from timings on an H100. */
-static const double TILE_CYCLES = 700;          /* a tile's first block and epilogue cost extra */
+static const double TILE_CYCLES = 2000;         /* a tile's first block and epilogue cost extra */
 static const double CLUSTER_MERGE_CYCLES = 700; /* and this much again per 64 dims */
 static const double JOIN_CYCLES = 3500;
-static const double SHARED_SM_SLOWDOWN = 1.45; /* of each of two blocks on one SM */
+static const double SHARED_SM_SLOWDOWN = 1.38; /* of each of two blocks on one SM */
 static const double DRAM_BYTES_PER_CYCLE = 1700;
 static const double BLOCK_BYTES_PER_CYCLE = 28; /* what one block's ring can pull from DRAM */
 
@@ -161,9 +161,10 @@ static tlf_status check_request(const tlf_attention_problem *p, tlf_choice reque
         return TLF_REFUSE("variant %s does not serve head dim %d", names[request.variant], p->dim);
     if (!v->general && needs_general(p))
         return TLF_REFUSE("variant %s does only full and causal attention", names[request.variant]);
-    if (request.cluster || request.splits > MAX_SPLITS)
-        return TLF_REFUSE("attention variants take only splits=1 to %d", MAX_SPLITS);
-    return TLF_OK;
+    if (request.splits > MAX_SPLITS)
+        return TLF_REFUSE("exec.variant has splits=%d; the limit is %d", request.splits,
+                          MAX_SPLITS);
+    return tlf_check_choices(request, TLF_CHOICE_SPLITS, tlf_attention_names);
 }
 
 tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_gpu *gpu,

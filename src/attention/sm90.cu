@@ -76,11 +76,34 @@ struct Attention {
             copy_box(to + strip * strip_bytes, map, barrier, 64 * strip, head, row, batch);
     }
 
+    // Finds the first tile and waits for the kernel ahead. A plain tile depends on no memory, so it
+    // is found first, and `prefetch` may have L2 fetch its data: L2 stays coherent if that changes.
+    template <class Prefetch>
+    static DEVICE bool first_tile(const Params &p, Schedule<KEYS, GENERAL> &schedule, Tile &t, Prefetch prefetch) {
+        if (GENERAL)
+            wait_for_prior_grid();
+        bool found = schedule.next(p, t);
+        if (!GENERAL) {
+            if (found && elect_one())
+                prefetch();
+            wait_for_prior_grid();
+        }
+        return found;
+    }
+
+    static DEVICE void prefetch_strips(const tlf_tensor_map &map, int head, int row, int batch) {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; strip++)
+            prefetch_box(map, 64 * strip, head, row, batch);
+    }
+
     static DEVICE void produce_queries(const Params &p) {
         Ring<Q_STAGES> ring(shared_base() + Q_RING_AT);
         Schedule<KEYS, GENERAL> schedule;
         int count = 0;
-        for (Tile t; schedule.next(p, t); count++, ring.advance()) {
+        Tile t;
+        bool more = first_tile(p, schedule, t, [&] { prefetch_strips(p.q_map, t.head, t.query, t.sequence); });
+        for (; more; more = schedule.next(p, t), count++, ring.advance()) {
             ring.wait_empty();
             if (elect_one()) {
                 publish(count, t);
@@ -113,7 +136,12 @@ struct Attention {
     static DEVICE void produce_blocks(const Params &p, const tlf_tensor_map &map, uint32_t stages,
                                       Ring<STAGES> ring) {
         Schedule<KEYS, GENERAL> schedule;
-        for (Tile t; schedule.next(p, t);) {
+        Tile t;
+        bool more = first_tile(p, schedule, t, [&] {
+            for (int i = 0; i < min(t.blocks, STAGES) && t.keys; i++)
+                prefetch_strips(map, tlf_quotient(t.head, p.group), t.last_block - i * KEYS, t.sequence);
+        });
+        for (; more; more = schedule.next(p, t)) {
             int head = tlf_quotient(t.head, p.group);
             int batch = t.keys == 0 ? -1 : GENERAL && p.batch.cu_seqlens_k ? 0 : t.sequence;
             for (int block = t.last_block; t.blocks--; block -= KEYS, ring.advance()) {
@@ -132,7 +160,6 @@ struct Attention {
     }
 
     static DEVICE void produce(const Params &p, int warp) {
-        wait_for_prior_grid();
         if (warp == 0)
             produce_queries(p);
         else if (warp < 3)
@@ -140,7 +167,7 @@ struct Attention {
                            shared_base() + (warp == 1 ? K_AT : V_AT),
                            Ring<STAGES>(shared_base() + (warp == 1 ? K_RING_AT : V_RING_AT)));
         else
-            release_next_grid();
+            wait_for_prior_grid(), release_next_grid();
     }
 
     static DEVICE void multiply_keys(float (&s)[KEYS / 2], uint32_t q, uint32_t k) {

@@ -8,11 +8,13 @@
 
 enum { MAX_CHOICE_VALUE = 1024 };
 
-static const char *const key_names[] = {"splits", "cluster"};
+static const char *const key_names[] = {"splits", "cluster", "tokens", "stages", "band"};
 static const tlf_variant_names keys = {key_names, TLF_COUNT(key_names)};
 
 static int *value_of(tlf_choice *choice, int key) {
-    return key == 0 ? &choice->splits : &choice->cluster;
+    int *values[] = {&choice->splits, &choice->cluster, &choice->tokens, &choice->stages,
+                     &choice->band};
+    return values[key];
 }
 
 static int find(tlf_variant_names list, const char *name, size_t length) {
@@ -41,12 +43,21 @@ tlf_status tlf_parse_choice(const char *text, tlf_variant_names own, tlf_variant
         char *end = NULL;
         long value = key >= 0 && at[length] == '=' ? strtol(at + length + 1, &end, 10) : 0;
         if (value < 1 || value > MAX_CHOICE_VALUE || (*end && *end != ','))
-            return TLF_INVALID("exec.variant has the choice \"%.99s\"; expected splits=N or "
-                               "cluster=N, with N from 1 to %d",
+            return TLF_INVALID("exec.variant has the choice \"%.99s\"; expected splits=N, "
+                               "cluster=N, tokens=N, stages=N or band=N, with N from 1 to %d",
                                at, MAX_CHOICE_VALUE);
         *value_of(choice, key) = (int)value;
         at = end;
     }
+    return TLF_OK;
+}
+
+tlf_status tlf_check_choices(tlf_choice request, unsigned offered, tlf_variant_names own) {
+    for (int key = 0; key < keys.count; key++)
+        if (*value_of(&request, key) && !(offered >> key & 1))
+            return TLF_REFUSE("exec.variant has %s=%d, a choice that %s does not have",
+                              key_names[key], *value_of(&request, key),
+                              request.variant < 0 ? "this call" : own.names[request.variant]);
     return TLF_OK;
 }
 

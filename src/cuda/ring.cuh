@@ -34,13 +34,18 @@ struct Ring {
         barrier_wait(full(), parity);
     }
 
+    DEVICE bool is_full() const {
+        return barrier_passed(full(), parity);
+    }
+
     // One arrival for the calling warp, whose reads of the stage must be over.
     DEVICE void release() const {
         barrier_arrive_if(lane_index() == 0, empty());
     }
 
-    DEVICE void advance() {
-        bool wraps = stage == STAGES - 1;
+    // A ring may use fewer stages than it has barriers for.
+    DEVICE void advance(uint32_t stages = STAGES) {
+        bool wraps = stage == stages - 1;
         stage = wraps ? 0 : stage + 1;
         parity ^= wraps;
     }

@@ -161,7 +161,8 @@ struct Gemm {
             wait_for_words();
     }
 
-    using Share = RowShare<T, PREPACKED>;
+    // A bf16 scale takes five instructions, which counts where there are few tokens to multiply.
+    using Share = RowShare<T, PREPACKED, T::DTYPE == TLF_BF16 && TOKENS <= 64>;
 
     // A consumer thread's place in the ring. The addresses are stepped, since working them out anew
     // would put several long latencies at the start of every stage.
@@ -176,7 +177,7 @@ struct Gemm {
             int lane = lane_index(), unit = warp * ACCS;
             codes = half_at(0, 0) + unit * UNIT_CODES + lane * 16;
             scales = half_at(0, 0) + unit * UNIT_SCALES +
-                     (PREPACKED ? TLF_UNIT_CODE_BYTES + lane / 4 * 8 : RAW_CODE_BYTES + lane * 2);
+                     (PREPACKED ? TLF_UNIT_CODE_BYTES : RAW_CODE_BYTES) + (Share::ALL_SCALES ? lane / 4 * 8 : lane * 2);
         }
 
         DEVICE uint32_t empty() const { return full + 8; }
@@ -198,7 +199,7 @@ struct Gemm {
             for (int i = 0; i < 2 * ACCS; i++) {
                 Share &share = shares[i / 2][i % 2];
                 uint32_t at = scales + i % 2 * HALF_BYTES + i / 2 * UNIT_SCALES;
-                if constexpr (PREPACKED) {
+                if constexpr (Share::ALL_SCALES) {
                     uint2 bytes = load_shared64(at);
                     share.scale_bytes[0] = bytes.x, share.scale_bytes[1] = bytes.y;
                 } else {

@@ -9,34 +9,44 @@ DEVICE void prefetch_map(const tlf_tensor_map &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// How long L2 should keep what is copied. These are the policies that createpolicy makes.
+enum class Keep : uint64_t {
+    NORMAL = 0x1000000000000000,
+    BRIEFLY = 0x12f0000000000000,
+    LONG = 0x14f0000000000000
+};
+
 #define TLF_TMA(dims)                                                                              \
-    "cp.async.bulk.tensor." dims ".shared::cluster.global.mbarrier::complete_tx::bytes"
+    "cp.async.bulk.tensor." dims                                                                   \
+    ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
 
-DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y) {
-    asm volatile(TLF_TMA("2d") " [%0], [%1, {%3, %4}], [%2];" ::"r"(to), "l"(&map), "r"(barrier),
-                 "r"(x), "r"(y)
-                 : "memory");
-}
-
-DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y,
-                     int z) {
-    asm volatile(TLF_TMA("3d") " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(&map),
-                 "r"(barrier), "r"(x), "r"(y), "r"(z)
+DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y, int z,
+                     Keep keep = Keep::NORMAL) {
+    asm volatile(TLF_TMA("3d") " [%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(to), "l"(&map),
+                 "r"(barrier), "l"((uint64_t)keep), "r"(x), "r"(y), "r"(z)
                  : "memory");
 }
 
 DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y, int z,
-                     int w) {
-    asm volatile(TLF_TMA("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map),
-                 "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+                     int w, Keep keep = Keep::NORMAL) {
+    asm volatile(TLF_TMA("4d") " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(to), "l"(&map),
+                 "r"(barrier), "l"((uint64_t)keep), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+// Asks L2 to fetch what a copy_box() will read.
+DEVICE void prefetch_box(const tlf_tensor_map &map, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(x), "r"(y), "r"(z), "r"(w)
                  : "memory");
 }
 
 // Both addresses and the size are multiples of 16.
-DEVICE void copy_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier)
+DEVICE void copy_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier,
+                       Keep keep = Keep::NORMAL) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "l"((uint64_t)keep)
                  : "memory");
 }
 
@@ -48,10 +58,10 @@ DEVICE void prefetch_bytes(const void *from, uint32_t bytes) {
 // A copy_bytes() into every block of the cluster whose bit is set, each counting on its own
 // barrier.
 DEVICE void multicast_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier,
-                            uint16_t blocks) {
+                            uint16_t blocks, Keep keep = Keep::NORMAL) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+                 ".multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "h"(blocks), "l"((uint64_t)keep)
                  : "memory");
 }
 
