@@ -90,7 +90,9 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
                              .rows = (int32_t)a->rows,
                              .n = (int32_t)problem->n,
                              .out_dtype = problem->out.dtype,
-                             .out_column_major = problem->out.column_major};
+                             .out_column_major = problem->out.column_major,
+                             .streams_a = plan->streams_a,
+                             .streams_out = plan->streams_out};
     tlf_bsr_dense b = problem->b;
     if (plan->workspace_bytes) {
         b.data = workspace;

@@ -41,6 +41,8 @@ typedef struct tlf_bsr_params {
     int32_t out_dtype;
     int32_t out_column_major;
     int32_t out_aligned; /* 16-bit, in lines made of whole, aligned 16 bytes */
+
+    int32_t streams_a, streams_out; /* whether L2 should drop them first */
 } tlf_bsr_params;
 
 static_assert(sizeof(tlf_bsr_params) == 384, "C and the kernels must agree");

@@ -8,18 +8,19 @@
 enum {
     MAX_GROWTH = 5, /* of the storage, by merging */
     DEFAULT_CLUSTER = 2,
-    LINE_ALIGNMENT = 8, /* elements in 16 bytes */
-    WIDE_N = 8192,      /* a format is judged on a wide product and two narrow ones */
+    MAX_PANEL_STRIPS = 1024, /* the most that a choice can spell */
+    LINE_ALIGNMENT = 8,      /* elements in 16 bytes */
+    WIDE_N = 8192,           /* a format is judged on a wide product and two narrow ones */
     NARROW_N = 16
 };
 
-/* One H100 multiprocessor, in nanoseconds. */
-static const double FLOPS_PER_NS = 7100, L2_BYTES_PER_NS = 57;
+/* One H100 multiprocessor, in nanoseconds, fitted to products of 8192^3. */
+static const double FLOPS_PER_NS = 7100, L2_BYTES_PER_NS = 62;
 static const double TILE_NS = 600;          /* the epilogue and the restart after it */
+static const double UNBUFFERED_NS = 1800;   /* more, where the consumers wait for their stores */
 static const double BOX_NS = 30;            /* each load of B beyond a step's first */
-static const double STACKED_STEP_NS = 150;  /* a step of a stack overlaps little with the next */
-static const double STACKED_ROW_NS = 16;    /* testing one block row's bits of the mask */
-static const double STACKED_PIECE_NS = 25;  /* the least that a piece takes */
+static const double STACKED_STEP_NS = 190;  /* a step of a stack overlaps little with the next */
+static const double STACKED_RUN_NS = 35;    /* the least that a run of pieces takes */
 static const double PLACING_NS = 80;        /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.1; /* merging costs memory, so it must win clearly */
 
@@ -41,16 +42,20 @@ static double step_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_co
     double pieces = (double)counts->pieces / (double)tlf_max(counts->steps, 1);
     double piece_size = v.height * TLF_BSR_SLICE;
     double piece_ns = 2 * piece_size * v.columns / FLOPS_PER_NS;
+    int run = tlf_bsr_box(format) >= v.height ? v.height / TLF_BSR_SLICE : 1;
     double compute = v.stack == 1 ? pieces * piece_ns
-                                  : STACKED_STEP_NS + v.stack * STACKED_ROW_NS +
-                                        pieces * fmax(piece_ns, STACKED_PIECE_NS);
+                                  : STACKED_STEP_NS + pieces * fmax(piece_ns, STACKED_RUN_NS / run);
     double bytes = 2 * (pieces * piece_size / cluster + TLF_BSR_STEP_DEPTH * v.columns);
     int boxes = TLF_BSR_STEP_DEPTH / tlf_bsr_box(format);
     return fmax(compute, bytes / L2_BYTES_PER_NS) + (boxes - 1) * BOX_NS;
 }
 
-static double mean_tile_ns(const tlf_bsr_counts *counts, double step) {
-    return (double)counts->steps / (double)tlf_max(counts->bands, 1) * step + TILE_NS;
+static double epilogue_ns(tlf_bsr_variant v) {
+    return TILE_NS + (v.columns > TLF_BSR_MAX_BUFFERED_COLUMNS ? UNBUFFERED_NS : 0);
+}
+
+static double mean_tile_ns(tlf_bsr_variant v, const tlf_bsr_counts *counts, double step) {
+    return (double)counts->steps / (double)tlf_max(counts->bands, 1) * step + epilogue_ns(v);
 }
 
 static double product_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_counts *counts,
@@ -58,8 +63,8 @@ static double product_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr
     double step = step_ns(v, format, counts, cluster);
     int64_t rounds =
         tlf_ceil_div(counts->bands * strips_for(v, n, cluster), gpu->clusters[cluster]);
-    return fmax((double)rounds * mean_tile_ns(counts, step),
-                (double)counts->longest * step + TILE_NS);
+    return fmax((double)rounds * mean_tile_ns(v, counts, step),
+                (double)counts->longest * step + epilogue_ns(v));
 }
 
 static bool reads(int variant, tlf_bsr_format format) {
@@ -86,9 +91,7 @@ static double fastest(tlf_bsr_format format, const tlf_bsr_counts *counts, int64
 }
 
 static tlf_status check_request(tlf_choice request, const tlf_gpu *gpu) {
-    if (request.splits > 1)
-        return TLF_REFUSE("exec.variant has splits=%d, but block-sparse kernels do not split",
-                          request.splits);
+    TLF_TRY(tlf_check_choices(request, TLF_CHOICE_CLUSTER | TLF_CHOICE_BAND, tlf_bsr_names));
     int cluster = request.cluster;
     if (cluster && (cluster > 4 || cluster == 3 || !gpu->clusters[cluster]))
         return TLF_REFUSE("exec.variant has cluster=%d; expected 1, 2 or 4, which the device runs",
@@ -207,6 +210,10 @@ bool tlf_bsr_mappable(const tlf_bsr_dense *d) {
     return tlf_rows_aligned(&lines) && (d->lines <= 1 || d->stride >= d->length);
 }
 
+static bool crowds_l2(double bytes, const tlf_gpu *gpu) {
+    return bytes > (double)gpu->l2_bytes / 3;
+}
+
 /* As many strips as keep a third of L2 for B. Where that is few, the clusters of one round still
  * share what they load, and load least when they read as many bytes of A as of B. */
 static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clusters,
@@ -222,23 +229,25 @@ static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clu
 static bool affords_greedy(const tlf_bsr *a, tlf_bsr_variant v, int cluster, int64_t clusters) {
     return clusters <= TLF_BSR_GREEDY_CLUSTERS && a->counts.longest < TLF_BSR_GREEDY_STEPS &&
            (double)clusters * PLACING_NS <
-               mean_tile_ns(&a->counts, step_ns(v, a->format, &a->counts, cluster));
+               mean_tile_ns(v, &a->counts, step_ns(v, a->format, &a->counts, cluster));
 }
 
-static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu,
+static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu, int band,
                                 tlf_bsr_plan *plan) {
     tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
     int cluster = plan->choice.cluster;
     int64_t bands = problem->a->counts.bands, strips = strips_for(v, problem->n, cluster);
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
     int64_t clusters = tlf_min(gpu->clusters[cluster], bands * strips);
-    int64_t panel = panel_strips(problem->a, (int64_t)v.columns * cluster, clusters, gpu);
+    int64_t panel =
+        band ? band : panel_strips(problem->a, (int64_t)v.columns * cluster, clusters, gpu);
+    plan->choice.band = (int)tlf_clamp(tlf_min(panel, strips), 1, MAX_PANEL_STRIPS);
     bool greedy = bands * strips > clusters && affords_greedy(problem->a, v, cluster, clusters);
     plan->schedule = (tlf_bsr_schedule){.clusters = (int32_t)clusters,
                                         .bands = (int32_t)bands,
                                         .outsized = (int32_t)problem->a->counts.outsized,
                                         .strips = (int32_t)strips,
-                                        .panel_strips = (int32_t)tlf_clamp(panel, 1, strips),
+                                        .panel_strips = plan->choice.band,
                                         .greedy = greedy};
     return TLF_OK;
 }
@@ -257,5 +266,8 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
         plan->staged_stride = tlf_round_up(problem->b.length, LINE_ALIGNMENT);
         plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
-    return plan_schedule(problem, gpu, plan);
+    TLF_TRY(plan_schedule(problem, gpu, request.band, plan));
+    plan->streams_a = plan->schedule.strips == 1 && crowds_l2((double)a->bytes, gpu);
+    plan->streams_out = crowds_l2(2.0 * (double)a->rows * (double)problem->n, gpu);
+    return TLF_OK;
 }

@@ -16,8 +16,9 @@ tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gp
 typedef struct tlf_bsr_plan {
     tlf_choice choice;
     tlf_bsr_schedule schedule;
-    size_t workspace_bytes; /* if not 0, a first pass copies B there */
-    int64_t staged_stride;  /* between the lines of that copy */
+    size_t workspace_bytes;      /* if not 0, a first pass copies B there */
+    int64_t staged_stride;       /* between the lines of that copy */
+    bool streams_a, streams_out; /* whether they would only push B out of L2 */
 } tlf_bsr_plan;
 
 /* An empty problem gets a plan too. */

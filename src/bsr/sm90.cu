@@ -37,10 +37,11 @@ DEVICE void load_pieces(const tlf_bsr_params &p, int first, uint32_t bytes, uint
                         uint32_t full) {
     const char *from = (const char *)p.pieces + (int64_t)first * S::PIECE_BYTES;
     uint32_t share = bytes >> p.cluster_log2, at = share * cluster_rank();
+    Keep keep = keep_unless(p.streams_a);
     if (p.cluster_log2)
-        multicast_bytes(to + at, from + at, share, full, (1 << (1 << p.cluster_log2)) - 1);
+        multicast_bytes(to + at, from + at, share, full, (1 << (1 << p.cluster_log2)) - 1, keep);
     else
-        copy_bytes(to, from, bytes, full);
+        copy_bytes(to, from, bytes, full, keep);
 }
 
 template <class S>
@@ -154,6 +155,7 @@ DEVICE void clear(float (&d)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         d[i] = 0;
+    pin(d); // or the compiler turns a rare clearing into selects on every tile
 }
 
 // A stack of 1: every step is four full-width wgmmas. A ring of three cannot spare a stage for the
@@ -189,7 +191,7 @@ DEVICE void multiply_whole(float (&d)[S::WIDTH / 2], int steps, int box, int con
     wgmma_wait<0>();
     pin(d);
     if constexpr (OVERLAPS)
-        ring.release_if(steps, previous);
+        ring.release_if(true, previous);
 }
 
 // The line that this lane gives to ldmatrix, for its warp's 16 columns of a slice.
@@ -274,9 +276,11 @@ DEVICE void consume(const tlf_bsr_params &p, int consumer, int warp) {
     Epilogue<S> epilogue = {p, consumer, warp};
     float d[S::WIDTH / 2] = {};
     for (Tile tile; (tile = tiles.pop()).steps >= 0;) {
-        if (S::STACK > 1 || tile.steps == 0)
+        if (S::STACK > 1)
             clear(d);
-        if (p.b_layout == TLF_BSR_B_COLUMNS)
+        if (tile.steps == 0)
+            clear(d);
+        else if (p.b_layout == TLF_BSR_B_COLUMNS)
             multiply<S, K_MAJOR>(d, tile.steps, p.box, consumer, warp, ring);
         else
             multiply<S, MN_MAJOR>(d, tile.steps, p.box, consumer, warp, ring);

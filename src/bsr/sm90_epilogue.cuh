@@ -2,7 +2,8 @@
 //
 // Aligned 16-bit output goes through shared memory and the copy engine, 64 x 64 at a time, so that
 // the last stores drain during the next tile. A tile with no room for that stores 16 bytes per
-// lane. Everything else is stored element by element.
+// lane, and since only large products choose it, asks L2 not to keep them. Everything else is
+// stored element by element.
 #pragma once
 
 #include "bsr/sm90_tile.cuh"
@@ -53,7 +54,8 @@ struct Epilogue {
             fence_async_proxy();
             named_sync(1 + consumer, WARPGROUP);
             if (issues_stores())
-                store_box(p.out_map, box, M_CONTIGUOUS ? m : n, M_CONTIGUOUS ? n : m);
+                store_box(p.out_map, box, M_CONTIGUOUS ? m : n, M_CONTIGUOUS ? n : m,
+                          keep_unless(p.streams_out));
         }
     }
 
@@ -70,9 +72,9 @@ struct Epilogue {
             uint4 top = gather_rows({left.x, left.z, right.x, right.z});
             uint4 bottom = gather_rows({left.y, left.w, right.y, right.w});
             if (n + at < n_size() && m < m_size())
-                *(uint4 *)(upper + at) = top;
+                __stcs((uint4 *)(upper + at), top);
             if (n + at < n_size() && m + 8 < m_size())
-                *(uint4 *)(lower + at) = bottom;
+                __stcs((uint4 *)(lower + at), bottom);
         }
     }
 
@@ -85,7 +87,7 @@ struct Epilogue {
         for (int at = 0; at < S::WIDTH; at += 16, to += 16 * p.out_stride) {
             uint4 column = gather_columns(pack_group<Out>(d, at / 16));
             if (n + at < n_size() && m < m_size())
-                *(uint4 *)to = column;
+                __stcs((uint4 *)to, column);
         }
     }
 

@@ -3,6 +3,7 @@
 
 #include "bsr/params.h"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/ring.cuh"
 
@@ -52,6 +53,10 @@ struct Shape {
         return SPLITS_ROWS ? 0 : COLUMNS / CONSUMERS * consumer;
     }
 };
+
+DEVICE Keep keep_unless(bool streamed) {
+    return streamed ? Keep::BRIEFLY : Keep::NORMAL;
+}
 
 struct Tile {
     int first_step;

@@ -91,5 +91,7 @@ tlf_status tlf_bsr_resolve(const tlf_bsr *a, const tlf_exec *exec, tlf_call *cal
     call->choice.variant = a->bound.variant;
     if (!call->choice.cluster)
         call->choice.cluster = a->bound.cluster;
+    if (!call->choice.band)
+        call->choice.band = a->bound.band;
     return TLF_OK;
 }

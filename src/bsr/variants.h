@@ -4,6 +4,9 @@
 
 #include "core/choice.h"
 
+/* A wider tile leaves no shared memory to buffer its output. */
+enum { TLF_BSR_MAX_BUFFERED_COLUMNS = 256 };
+
 typedef struct tlf_bsr_variant {
     int height;  /* of a stored block */
     int stack;   /* the block rows in a band */

@@ -1,14 +1,14 @@
 // Asynchronous stores from shared to global memory. Each thread tracks those that it issued.
 #pragma once
 
-#include "cuda/ptx/thread.cuh"
-#include "cuda/tensor_map.h"
+#include "cuda/ptx/copy.cuh"
 
 // Issues one box as a group of its own. What lies outside the tensor is not written.
-DEVICE void store_box(const tlf_tensor_map &map, uint32_t from, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];\n"
+DEVICE void store_box(const tlf_tensor_map &map, uint32_t from, int x, int y, Keep keep) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint "
+                 "[%0, {%2, %3}], [%1], %4;\n"
                  "cp.async.bulk.commit_group;" ::"l"(&map),
-                 "r"(from), "r"(x), "r"(y)
+                 "r"(from), "r"(x), "r"(y), "l"((uint64_t)keep)
                  : "memory");
 }
 
