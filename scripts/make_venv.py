@@ -18,6 +18,8 @@ BUILD = {"torch": "torch>=2.5", "numpy": "numpy", "pytest": "pytest"}
 ESSENTIAL = {"test": BUILD, "lint": BUILD | {"ruff": "ruff~=0.17.8", "mypy": "mypy~=2.5.0"}}
 # Tests that need one of these are skipped without it.
 OPTIONAL = {
+    "accelerate": "accelerate",
+    "compressed_tensors": "compressed-tensors",
     "hypothesis": "hypothesis",
     "safetensors": "safetensors",
     "scipy": "scipy",

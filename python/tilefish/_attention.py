@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _native
+from . import _native, _ops
+from ._ops import tracing
 from ._torch import overwritten, require
 
 
@@ -89,7 +90,7 @@ def attention(
     """
     out = _output("q", q, out)
     lse = _new_lse(q) if return_lse else None
-    _native.attention(
+    (_ops.attention if tracing() else _native.attention)(
         q, k, v, out, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         None, None, 0, 0, variant,
     )  # fmt: skip
@@ -141,7 +142,7 @@ def attention_varlen(
     """
     out = _output("q", q, out)
     lse = _new_lse(q) if return_lse else None
-    _native.attention(
+    (_ops.attention if tracing() else _native.attention)(
         q, k, v, out, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         require("cu_seqlens_q", cu_seqlens_q, Tensor), cu_seqlens_k,
         max_seqlen_q, 0 if cu_seqlens_k is None else max_seqlen_k, variant,
@@ -164,7 +165,8 @@ def merge_attention(
         )
     out = _output("outs[0]", outs[0], out)
     lse = _output("lses[0]", lses[0], None)
-    _native.attention_merge(outs, lses, out, lse, variant)
+    merge = _ops.attention_merge if tracing() else _native.attention_merge
+    merge(outs, lses, out, lse, variant)
     return out, lse
 
 
@@ -212,7 +214,9 @@ def scaled_dot_product_attention(
             attn_mask = _four_dims(attn_mask, (*batch[:-1], attn_mask.shape[-3]))
 
     out = torch.empty_like(query)
-    _native.sdpa(query, key, value, out, is_causal, scale, attn_mask, variant)
+    (_ops.sdpa if tracing() else _native.sdpa)(
+        query, key, value, out, is_causal, scale, attn_mask, variant
+    )
     return out if batch is None else out.reshape(*batch, *out.shape[-2:])
 
 

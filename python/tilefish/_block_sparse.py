@@ -1,9 +1,11 @@
-"""A planned block-sparse matrix, and its product with a dense one."""
+"""A planned block-sparse matrix, and its product with a dense or a block-sparse one."""
+
+import weakref
 
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _ops
 from ._blocks import (
     Blocks,
     Pair,
@@ -24,7 +26,29 @@ _VALUE_TYPES = (torch.float16, torch.bfloat16)
 _unfreed: list[object] = []
 
 
-class BlockSparse:
+class _PlanOwner:
+    """Holds a plan of the extension's, and never lets a graph capture see it freed."""
+
+    _plan: "_native._Plan"
+    _device: torch.device
+
+    def __del__(self) -> None:
+        # Module globals may be gone while the interpreter shuts down.
+        if torch is not None and hasattr(self, "_plan") and self._device.type == "cuda":
+            _unfreed.append(self._plan)
+            if not torch.cuda.is_current_stream_capturing():
+                _unfreed.clear()
+
+
+class _Product(_PlanOwner):
+    def __init__(self, a: "BlockSparse", b: "BlockSparse", variant: str | None) -> None:
+        self._device = a._device
+        if a._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("call a.plan_with(b) before the graph capture that multiplies them")
+        self._plan = _native.bsr_product_create(a._plan, b._plan, variant)
+
+
+class BlockSparse(_PlanOwner):
     """A block-sparse matrix with its plan. It owns a copy of the values, and serves any N.
 
     Making one synchronises, so do it before a graph capture, and keep it as long as the graph.
@@ -71,6 +95,9 @@ class BlockSparse:
         self._row_offsets = offsets.clone()
         self._col_indices = columns.clone()
         self._plan = _native.bsr_create(*shape, offsets, columns, values, merge, variant)
+        self._handle = _ops.new_handle(self)
+        self._products: weakref.WeakKeyDictionary[BlockSparse, dict[str | None, _Product]]
+        self._products = weakref.WeakKeyDictionary()
         facts = _native.bsr_describe(self._plan)
         self._stored_block, self._stored_blocks, self._nbytes, self._merged = facts
         self._check_duplicate_sums(values)
@@ -168,15 +195,23 @@ class BlockSparse:
         blocks[slots] = narrowed(values, self._dtype).to(self._device)
         return blocks
 
+    def plan_with(self, other: "BlockSparse", *, variant: str | None = None) -> None:
+        """Plans `bsr_matmul(self, other)`, which otherwise happens on first use.
+
+        Planning synchronises, so do it before a graph capture. The plan lasts as long as both
+        matrices, and follows their updates. Each `variant` has a plan of its own.
+        """
+        self._product(require("other", other, BlockSparse), variant)
+
+    def _product(self, other: "BlockSparse", variant: str | None) -> "_native._Plan":
+        products = self._products.setdefault(other, {})
+        if variant not in products:
+            # If two threads plan at once, both must use the plan that stays.
+            products.setdefault(variant, _Product(self, other, variant))
+        return products[variant]._plan
+
     def __reduce__(self) -> str:
         raise TypeError("a BlockSparse cannot be pickled or copied; keep the matrix it came from")
-
-    def __del__(self) -> None:
-        # Module globals may be gone while the interpreter shuts down.
-        if torch is not None and hasattr(self, "_plan") and self._device.type == "cuda":
-            _unfreed.append(self._plan)
-            if not torch.cuda.is_current_stream_capturing():
-                _unfreed.clear()
 
     def __repr__(self) -> str:
         return (
@@ -185,24 +220,40 @@ class BlockSparse:
         )
 
 
+@_ops._operator("bsr_product_matmul", "SymInt a, SymInt b, Tensor(a!) out")
+def _traced_product(a: int, b: int, out: Tensor, variant: str | None, /) -> None:
+    if a not in _ops._matrices or b not in _ops._matrices:
+        raise ValueError(f"a and b are {a} and {b}; expected handles of living BlockSparse objects")
+    _native.bsr_product_matmul(_ops._matrices[a]._product(_ops._matrices[b], variant), out, None)
+
+
 def bsr_matmul(
     a: BlockSparse,
-    b: Tensor,
+    b: Tensor | BlockSparse,
     *,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """a @ b for a dense b [K, N] of a's type, summed in fp32.
+    """a @ b for b [K, N] of a's type, dense or block-sparse. The result is dense, summed in fp32.
 
-    b and `out` may each be row- or column-major, so `bsr_matmul(w, x.T, out=y.T)` is y = x @ w.T
-    with no copy. `out_dtype` is fp16, bf16 or fp32; by default out's type, else a's.
+    A dense b and `out` may each be row- or column-major, so `bsr_matmul(w, x.T, out=y.T)` is
+    y = x @ w.T with no copy. A block-sparse b is planned on first use: see `plan_with`.
+    `out_dtype` is fp16, bf16 or fp32; by default out's type, else a's.
     """
     require("a", a, BlockSparse)
     if isinstance(b, BlockSparse):
-        raise NotImplementedError("b is a BlockSparse; expected a dense matrix")
+        out = product_output(out, out_dtype, (a._shape[0], b._shape[1]), a._dtype, a._device)
+        if _ops.tracing():
+            _traced_product(a._handle, b._handle, out, variant)
+        else:
+            _native.bsr_product_matmul(a._product(b, variant), out, None)
+        return out
     if require("b", b, Tensor).dim() != 2:
         raise ValueError(f"b has shape {list(b.shape)}; expected [{a.shape[1]}, N]")
     out = product_output(out, out_dtype, (a._shape[0], b.shape[1]), a._dtype, a._device)
-    _native.bsr_matmul(a._plan, b, out, variant)
+    if _ops.tracing():
+        _ops.bsr_matmul(a._handle, b, out, variant)
+    else:
+        _native.bsr_matmul(a._plan, b, out, variant)
     return out

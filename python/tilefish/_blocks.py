@@ -63,6 +63,8 @@ def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def to_blocks(matrix: object, block: Pair | None, dtype: torch.dtype) -> Blocks:
     """Blocks of `dtype`. Those of a BSR matrix are kept as they come, for the library to check."""
+    if isinstance(matrix, Blocks):
+        return _from_compressed(matrix, block, dtype)
     if isinstance(matrix, Tensor):
         refuse_gradient("matrix", matrix)
         if matrix.dim() != 2 or (matrix.layout != torch.strided and matrix.dense_dim()):

@@ -8,7 +8,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _ops
+from ._ops import tracing
 from ._torch import choose, require
 
 GlobalScale: TypeAlias = float | Sequence[float] | Tensor
@@ -31,7 +32,7 @@ def _bytes(name: str, x: Tensor, typed: str) -> Tensor:
 def _checked_global_scale(
     value: GlobalScale, batch: Sequence[int], device: torch.device
 ) -> float | Tensor:
-    if isinstance(value, Real):
+    if isinstance(value, (float, int, Real)):  # torch.compile knows only the first two
         return float(value)
     if not isinstance(value, Tensor):
         try:
@@ -57,10 +58,13 @@ def _storage_shapes(
     if len(shape) < 2:
         raise ValueError(f"the matrix has shape {list(shape)}; expected [..., rows, K]")
     *batch, rows, k = shape
-    data_bytes, scale_bytes = _native.nvfp4_bytes(layout, rows, k)
+    # A tracer cannot follow a call into the library, and the two public layouts need none.
     if layout == _PREPACKED:
-        return (*batch, data_bytes), None
-    scales = (*batch, rows, k // 16) if layout == _PLAIN else (*batch, scale_bytes)
+        return (*batch, _native.nvfp4_bytes(layout, rows, k)[0]), None
+    if k % 16:
+        raise ValueError(f"the matrix has K = {k}; expected a multiple of 16")
+    tiles = (rows + 127) // 128 * ((k + 63) // 64)
+    scales = (*batch, rows, k // 16) if layout == _PLAIN else (*batch, 512 * tiles)
     return (*batch, rows, k // 2), scales
 
 
@@ -203,7 +207,8 @@ class NVFP4:
     ) -> Tensor:
         """e2m1 * (block scale * global scale) in fp32, rounded to fp16, bf16 or fp32."""
         out = torch.empty(self._shape, dtype=dtype, device=self._device)
-        _native.nvfp4_dequantize(self._operand(), one_batch_dim(out, out.dim() - 2), variant)
+        decode = _ops.nvfp4_dequantize if tracing() else _native.nvfp4_dequantize
+        decode(self._operand(), one_batch_dim(out, out.dim() - 2), variant)
         return out
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "NVFP4":
@@ -282,5 +287,6 @@ def quantize_nvfp4(
         scale = _checked_global_scale(global_scale, batch, x.device)
     result = NVFP4._empty(layout, x.shape, x.device, scale)
     x = one_batch_dim(x, len(batch))
-    _native.nvfp4_quantize(x, result._operand(), global_scale is None, variant)
+    encode = _ops.nvfp4_quantize if tracing() else _native.nvfp4_quantize
+    encode(x, result._operand(), global_scale is None, variant)
     return result

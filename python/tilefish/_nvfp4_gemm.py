@@ -6,8 +6,9 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _ops
 from ._nvfp4 import NVFP4, one_batch_dim
+from ._ops import tracing
 from ._torch import choose, product_output, require
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
@@ -97,13 +98,13 @@ def _gemm(
     if len(shape) != 2:
         a, bias, joined = _join_batch(a, b, bias, shape)
         written = out.reshape(joined)
-    _native.nvfp4_gemm(
+    (_ops.nvfp4_gemm if tracing() else _native.nvfp4_gemm)(
         a._operand() if isinstance(a, NVFP4) else a,
         b._operand(),
         None if b2 is None else b2._operand(),
         written, bias, ends, gate, variant,
     )  # fmt: skip
-    if written is not out and written.data_ptr() != out.data_ptr():
+    if written is not out and not out.is_contiguous():  # reshape() may have made a copy
         out.copy_(written.view(shape))
     return out
 

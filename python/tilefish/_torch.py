@@ -107,7 +107,9 @@ def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
 
 def overwritten(out: Tensor) -> Tensor:
     """Tells autograd that `out` changes, so that a backward pass that saved it fails."""
-    increment_version(require("out", out, Tensor))
+    require("out", out, Tensor)
+    if not torch.compiler.is_compiling():  # a compiled graph does this for the inputs it writes
+        increment_version(out)
     return out
 
 

@@ -35,8 +35,10 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def poisoned_allocations(monkeypatch):
+def poisoned_allocations(request, monkeypatch):
     """The package's outputs and workspaces start as NaN, or as bytes that read as NaN."""
+    if request.node.get_closest_marker("unpoisoned"):
+        return
 
     def poisoning(allocate):
         def wrapper(*args, **kwargs):

@@ -4,6 +4,8 @@ Everything here runs on its inputs' device.
 """
 
 import math
+import re
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,28 @@ def randn(device, dtype, *shape):
 
 def ints(device, values):
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def captured(function):
+    """A graph of `function`, and its result. torch.cuda.graph() would first collect garbage."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            result = function()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph, result
+
+
+def examples(page):
+    """The Python examples of a page of docs/."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    found = re.findall(r"```python\n(.*?)```", text, re.S)
+    assert found
+    return found
 
 
 def assert_within(got, want, bound):
@@ -167,6 +191,12 @@ def gated(a, b1, b2, activation="silu"):
     cubic = math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
     gate = gate * torch.sigmoid(gate if activation == "silu" else cubic)
     return gate * up, 1.2 * gate_size * up.abs() + gate.abs() * up_size
+
+
+def assert_mlp(got, x, gate, up, down, activation="silu"):
+    """Allows the rounding of the gated product to x's type, and that of the output."""
+    want, magnitude = product(gated(x, gate, up, activation)[0], down)
+    assert_within(got, want, torch.finfo(x.dtype).eps * 0.55 * (magnitude + want.abs()))
 
 
 def grouped(a, ends, multiply):

@@ -1,6 +1,5 @@
 """What all operators share: gradients, devices, threads, streams, graphs and variants."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ from torch.autograd import forward_ad
 
 import reference as ref
 import tilefish
-from reference import ints, randn
+from reference import captured, ints, randn
 from tilefish import _native, _torch
 
 F16 = torch.float16
@@ -155,20 +154,6 @@ def test_runs_on_the_current_stream(operator, tensor_path):
     op.check(out, op.x)
 
 
-def captured(function):
-    """A graph of `function`, and its result. torch.cuda.graph() would first collect garbage."""
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        try:
-            result = function()
-        finally:
-            graph.capture_end()
-    torch.cuda.synchronize()
-    return graph, result
-
-
 @pytest.mark.cuda
 def test_graph_replay_with_new_input(operator, tensor_path):
     op = make_operator(operator, "cuda")
@@ -226,6 +211,4 @@ def test_version_is_that_of_the_distribution():
 
 
 def test_documented_examples():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
-    assert examples
-    exec("\n".join(examples), {})
+    exec("\n".join(ref.examples("python.md")), {})

@@ -1,0 +1,214 @@
+"""Reading NVFP4 checkpoints in safetensors files, as ModelOpt and compressed-tensors write them.
+
+The names of a layer's tensors tell its dialect. Configuration files only serve to refuse a scheme
+early. Tensors are read one at a time, and their scales are never recomputed.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._nvfp4 import NVFP4
+
+
+class Dialect(NamedTuple):
+    data: str
+    scales: str
+    global_scale: str
+    divides: bool
+
+    def names(self, prefix: str) -> tuple[str, str, str]:
+        return prefix + self.data, prefix + self.scales, prefix + self.global_scale
+
+
+MODELOPT = Dialect("weight", "weight_scale", "weight_scale_2", divides=False)
+COMPRESSED_TENSORS = Dialect("weight_packed", "weight_scale", "weight_global_scale", divides=True)
+
+_MODELOPT_SCHEMES = ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+_COMPRESSED_FORMATS = ("nvfp4-pack-quantized", "mixed-precision")
+# Each changes what a layer computes, so ignoring one would give wrong results.
+_UNSUPPORTED_PARTS = ("pre_quant_scale", "weight_zero_point", "weight_g_idx", "qweight")
+# Activations and the KV cache stay in 16 bits, and have no use for their scales.
+_UNNEEDED_PARTS = ("input_scale", "input_global_scale", "k_scale", "v_scale")
+
+
+def _expect_type(name: str, x: Tensor, *types: torch.dtype) -> None:
+    if x.dtype not in types:
+        raise ValueError(f"{name} has type {x.dtype}; expected {' or '.join(map(str, types))}")
+
+
+def checked_matrix(
+    prefix: str, dialect: Dialect, data: Tensor, scales: Tensor, global_scale: Tensor
+) -> NVFP4:
+    """The matrix that three stored tensors make. An error names the tensor, after `prefix`."""
+    data_name, scales_name, global_name = dialect.names(prefix)
+    _expect_type(data_name, data, torch.uint8)
+    if data.dim() < 2 or data.shape[-1] % 8:
+        raise ValueError(
+            f"{data_name} has shape {list(data.shape)}; expected [..., rows, K/2], with K a "
+            "multiple of 16"
+        )
+    _expect_type(scales_name, scales, torch.float8_e4m3fn)
+    expected = [*data.shape[:-1], data.shape[-1] // 8]
+    if list(scales.shape) != expected:
+        raise ValueError(
+            f"{scales_name} has shape {list(scales.shape)}; expected {expected}, one scale for 16 "
+            f"values of {data_name} {list(data.shape)}"
+        )
+    is_nan = scales.view(torch.uint8) & 0x7F == 0x7F
+    if is_nan.any():
+        raise ValueError(f"{scales_name} is NaN at {is_nan.nonzero()[0].tolist()}")
+
+    matrices = data.shape[:-2].numel()
+    if global_scale.numel() not in (1, matrices):
+        raise ValueError(
+            f"{global_name} has shape {list(global_scale.shape)}; expected one value"
+            + (f" or {matrices}" if matrices > 1 else "")
+        )
+    factor = global_scale.float().reciprocal() if dialect.divides else global_scale.float()
+    if not (factor.isfinite() & (factor > 0)).all():
+        raise ValueError(f"{global_name} is {global_scale.tolist()}; expected positive and finite")
+    return NVFP4(data, scales, factor.to(data.device))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a JSON object: {error}") from None
+
+
+def _expect_scheme(path: Path, key: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise NotImplementedError(f"{path}: {key} is {value!r}; expected {' or '.join(choices)}")
+
+
+def _check_scheme(folder: Path) -> None:
+    path = folder / "hf_quant_config.json"
+    if settings := _read_json(path):
+        scheme = settings.get("quantization", settings).get("quant_algo")
+        _expect_scheme(path, "quant_algo", scheme, _MODELOPT_SCHEMES)
+    path = folder / "config.json"
+    if not (settings := _read_json(path).get("quantization_config", {})):
+        return
+    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+    _expect_scheme(path, "quant_method", method, ("modelopt", "compressed-tensors"))
+    if method == "modelopt":
+        _expect_scheme(path, "quant_algo", settings.get("quant_algo", "NVFP4"), _MODELOPT_SCHEMES)
+        return
+    _expect_scheme(path, "format", settings.get("format"), _COMPRESSED_FORMATS)
+    if settings.get("transform_config"):
+        raise NotImplementedError(f"{path}: transform_config is set; expected unrotated weights")
+
+
+def _shards(path: Path) -> tuple[list[Path], dict[str, str]]:
+    """The files of a checkpoint, and the file in which its index puts each tensor."""
+    if path.is_file():
+        return [path], {}
+    if not path.is_dir():
+        raise FileNotFoundError(f"{path} does not exist; expected a safetensors file or a folder")
+    index = _read_json(path / "model.safetensors.index.json").get("weight_map", {})
+    files = sorted({path / name for name in index.values()} or path.glob("*.safetensors"))
+    if not files:
+        raise FileNotFoundError(f"{path} holds no .safetensors file")
+    for file in files:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file} is missing, and the index lists it")
+    return files, index
+
+
+class Checkpoint:
+    """The tensors of a file or sharded folder. `layers` has the dialect of each NVFP4 layer."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        self.path = Path(path)
+        files, index = _shards(self.path)
+        if self.path.is_dir():
+            _check_scheme(self.path)
+        self._open = safe_open
+        self._files: dict[str, Path] = {}
+        self._types: dict[str, str] = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as shard:
+                    names = shard.keys()
+                    types = {name: shard.get_slice(name).get_dtype() for name in names}
+            except SafetensorError as error:
+                raise ValueError(f"{file} is not a whole safetensors file: {error}") from None
+            if repeated := types.keys() & self._types.keys():
+                raise ValueError(f"{min(repeated)} is in {file} and {self._files[min(repeated)]}")
+            self._types |= types
+            self._files |= dict.fromkeys(types, file)
+        if absent := index.keys() - self._files.keys():
+            raise ValueError(f"{min(absent)} is missing from {self.path / index[min(absent)]}")
+        self.unread = {name for name in self._files if not name.endswith(_UNNEEDED_PARTS)}
+        self.layers = self._find_layers()
+        if not self.layers:
+            raise ValueError(f"{self.path} holds no NVFP4 layer")
+
+    def _find_layers(self) -> dict[str, Dialect]:
+        layers = {}
+        for name, stored in sorted(self._types.items()):
+            layer, _, part = name.rpartition(".")
+            if part == COMPRESSED_TENSORS.data and stored != "U8":
+                raise NotImplementedError(f"{name} has type {stored}; expected NVFP4's U8")
+            if part in (COMPRESSED_TENSORS.data, COMPRESSED_TENSORS.global_scale):
+                layers[layer] = COMPRESSED_TENSORS
+            elif part == MODELOPT.global_scale or (part == MODELOPT.data and stored == "U8"):
+                layers[layer] = MODELOPT
+            elif part in _UNSUPPORTED_PARTS or part.endswith(MODELOPT.global_scale):
+                raise NotImplementedError(f"{name} belongs to a scheme other than plain NVFP4")
+        return layers
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._files:
+            raise ValueError(f"{name} is missing from {self.path}")
+        self.unread.discard(name)
+        # A tensor is a view of the mapped file. Copying it lets the mapping and its pages go.
+        with self._open(self._files[name], "pt") as shard:
+            tensor: Tensor = shard.get_tensor(name)
+            return tensor.clone()
+
+    def matrix(self, layer: str, device: torch.device | str | int) -> NVFP4:
+        dialect, prefix = self.layers.get(layer, MODELOPT), f"{layer}." if layer else ""
+        tensors = (self.tensor(name).to(device) for name in dialect.names(prefix))
+        return checked_matrix(prefix, dialect, *tensors)
+
+    def dense(self, name: str) -> Tensor:
+        """A tensor that is not NVFP4. An FP8 weight is decoded, by its one or per-row scales."""
+        x = self.tensor(name)
+        if x.dtype == torch.float8_e4m3fn:
+            scale = self.tensor(f"{name}_scale").float()
+            if scale.numel() != 1 and scale.shape not in (x.shape[:1], (len(x), 1)):
+                raise NotImplementedError(
+                    f"{name}_scale has shape {list(scale.shape)}; expected 1 value or 1 per row"
+                )
+            x = x.float() * scale.reshape(-1, 1)
+        elif f"{name}_scale" in self:
+            raise NotImplementedError(f"{name} is quantised as {x.dtype}; expected NVFP4 or FP8")
+        if x.isnan().any():
+            raise ValueError(f"{name} is NaN at {x.isnan().nonzero()[0].tolist()}")
+        return x
+
+
+def load_nvfp4(
+    path: str | os.PathLike[str], *, device: torch.device | str | int = "cpu"
+) -> dict[str, NVFP4]:
+    """The NVFP4 matrices of a safetensors file or folder, by layer name, in the plain layout.
+
+    Layers in 16 bits or FP8 are left out. A missing, misshapen or NaN tensor raises ValueError,
+    and another scheme NotImplementedError; both name the culprit.
+    """
+    checkpoint = Checkpoint(path)
+    return {layer: checkpoint.matrix(layer, device) for layer in checkpoint.layers}

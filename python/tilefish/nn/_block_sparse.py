@@ -1,0 +1,108 @@
+"""A linear layer with a block-sparse weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._block_sparse import _VALUE_TYPES, BlockSparse, bsr_matmul
+from .._blocks import Blocks, Pair, block_pair, prune_blocks, to_blocks
+from ._dense import frozen_bias, linear_parts
+from ._state import Stored
+
+
+class BlockSparseLinear(Stored):
+    """x @ weight.T + bias, for x [..., in_features] of the weight's type.
+
+    The device holds only the plan. A plan cannot be read back, so the blocks also stay in host
+    memory, for `state_dict` and for planning again after `.to()`.
+
+    Args:
+        weight, block, dtype: as `BlockSparse` takes them; the weight is [out, in].
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        weight: object,
+        block: int | Pair | None = None,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if dtype is None:
+            is_bf16 = getattr(weight, "dtype", None) == torch.bfloat16
+            dtype = torch.bfloat16 if is_bf16 else torch.float16
+        blocks = to_blocks(weight, None if block is None else block_pair(block), dtype)
+        self.out_features, self.in_features = blocks.shape
+        self._plan(blocks, dtype, weight.device if isinstance(weight, Tensor) else "cpu")
+        self.register_parameter("bias", frozen_bias(bias, self.out_features, self.matrix.device))
+
+    @classmethod
+    def from_dense(
+        cls, linear: nn.Module, block: int | Pair, sparsity: float = 0.0
+    ) -> "BlockSparseLinear":
+        """Drops a Linear's or Conv1D's zero blocks, after clearing the weakest `sparsity` share."""
+        weight, bias = linear_parts(linear)
+        return cls(prune_blocks(weight, block, sparsity), block, bias)
+
+    def _plan(self, blocks: Blocks, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.matrix = BlockSparse(blocks, dtype=dtype, device=device)
+        values = blocks.values.to("cpu", dtype, copy=True).contiguous()
+        self._blocks = Blocks(
+            blocks.shape, self.matrix.row_offsets, self.matrix.col_indices, values
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
+        rows = x.reshape(-1, self.in_features)
+        out = rows.new_empty(rows.shape[0], self.out_features)
+        bsr_matmul(self.matrix, rows.T, out=out.T)
+        if self.bias is not None:
+            out += self.bias
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        now = self.matrix
+        target = fn(torch.empty(0, dtype=now.dtype, device=now.device))
+        dtype = target.dtype if target.dtype in _VALUE_TYPES else now.dtype
+        if (dtype, target.device) != (now.dtype, now.device):
+            self._plan(self._blocks, dtype, target.device)
+        return super()._apply(fn, recurse)
+
+    def _stored_names(self, prefix: str) -> tuple[str, ...]:
+        return tuple(f"{prefix}weight_{part}" for part in Blocks._fields[1:])
+
+    def _export(self) -> tuple[Tensor, ...]:
+        return self._blocks.row_offsets, self._blocks.col_indices, self._blocks.values
+
+    def _import(self, prefix: str, tensors: list[Tensor], assign: bool) -> None:
+        offsets, columns, values = (x.cpu() for x in tensors)
+        if values.shape[1:] != self.matrix.block:
+            raise ValueError(
+                f"{prefix}weight_values has shape {list(values.shape)}; expected blocks of "
+                f"{self.matrix.block}"
+            )
+        blocks, old = Blocks(self._blocks.shape, offsets, columns, values), self._blocks
+        try:
+            if offsets.equal(old.row_offsets) and columns.equal(old.col_indices):
+                self.matrix.update(values.to(self.matrix.device))  # a captured graph stays valid
+                self._blocks = old._replace(values=values.to(self.matrix.dtype, copy=True))
+            else:
+                self._plan(blocks, self.matrix.dtype, self.matrix.device)
+        except ValueError as error:
+            raise ValueError(f"{prefix}weight: {error}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "matrix": self.matrix.device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plan(self._blocks, self._blocks.values.dtype, state["matrix"])
+
+    def extra_repr(self) -> str:
+        return f"{self.matrix}, bias={self.bias is not None}"

@@ -1,0 +1,103 @@
+"""Finding a model's MLPs, and putting NVFP4 modules in their place."""
+
+import warnings
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from .._torch import require
+from ._dense import PROJECTIONS, activation_of, is_linear, is_stacked_experts, linear_parts
+from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
+
+_MLP_NAMES = ("mlp", "ffn", "feed_forward", "feedforward")
+
+
+def replace(model: nn.Module, name: str, module: nn.Module) -> None:
+    parent, _, child = name.rpartition(".")
+    setattr(model.get_submodule(parent), child, module.train(model.get_submodule(name).training))
+
+
+def fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
+    """`mlp` as a dual GEMM, if its three NVFP4Linear layers are all that it has and does."""
+    layers = [getattr(mlp, name, None) for name in PROJECTIONS]
+    gate, up, down = layers
+    if not (
+        isinstance(gate, NVFP4Linear)
+        and isinstance(up, NVFP4Linear)
+        and isinstance(down, NVFP4Linear)
+    ):
+        return None
+    activation = activation_of(mlp)
+    others = {name.partition(".")[0] for name, _ in mlp.named_parameters()} - {"down_proj"}
+    if activation is None or others:
+        return None
+    # Small and large rows, since some models clamp.
+    wave = torch.arange(gate.in_features, device=gate.packed.device).sin()
+    x = torch.stack([wave, 1000 * wave]).bfloat16()[None]
+    with torch.no_grad():
+        plain = down(mlp.act_fn(gate(x)) * up(x))  # type: ignore[operator]
+        try:
+            own = mlp(x)
+        except TypeError:  # its forward takes more
+            return None
+    same = isinstance(own, torch.Tensor) and own.equal(plain)
+    return NVFP4GatedMLP(gate, up, down, activation) if same else None
+
+
+def _is_mlp(name: str, module: nn.Module) -> bool:
+    if hasattr(module, "experts"):  # its own linear layers are routers, which must stay exact
+        return False
+    return (
+        name.rpartition(".")[2] in _MLP_NAMES
+        or type(module).__name__.lower().endswith(_MLP_NAMES)
+        or all(hasattr(module, projection) for projection in PROJECTIONS)
+    )
+
+
+def _fits(name: str, *input_sizes: int) -> bool:
+    misfits = [size for size in input_sizes if size % 16]
+    if misfits:
+        warnings.warn(
+            f"{name} stays dense: it has {misfits[0]} inputs; expected a multiple of 16",
+            stacklevel=3,
+        )
+    return not misfits
+
+
+def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
+    """Quantises the MLPs inside `model` to NVFP4, in place, and returns their names.
+
+    An MLP is a module that has `gate_proj`, `up_proj` and `down_proj`, or whose name or class says
+    MLP, FFN or feed-forward. Its linear layers become `NVFP4Linear`, and the whole becomes an
+    `NVFP4GatedMLP` where that computes the same. Stacked experts become `NVFP4Experts`.
+
+    Args:
+        skip: names of modules to leave dense, with all that is inside them.
+    """
+    # Only names are kept, so that each dense weight is freed as soon as it is replaced.
+    names = [name for name, _ in require("model", model, nn.Module).named_modules()]
+    if unknown := set(skip) - set(names):
+        raise ValueError(f"skip has {min(unknown)!r}; expected names of the model's modules")
+    kept = tuple(f"{name}." for name in skip)
+    names = [name for name in names if not f"{name}.".startswith(kept)]
+    stacked = [name for name in names if name and is_stacked_experts(model.get_submodule(name))]
+    mlps = [name for name in names if _is_mlp(name, model.get_submodule(name))]
+
+    converted = []
+    for name in stacked:
+        if _fits(name, *model.get_parameter(f"{name}.down_proj").shape[1:]):
+            replace(model, name, NVFP4Experts.from_dense(model.get_submodule(name)))
+            converted.append(name)
+    for name in reversed(mlps):  # inner ones first
+        mlp = model.get_submodule(name)
+        for child in [child for child, layer in mlp.named_children() if is_linear(layer)]:
+            layer, full = mlp.get_submodule(child), f"{name}.{child}".lstrip(".")
+            if full not in skip and _fits(full, linear_parts(layer)[0].shape[1]):
+                replace(mlp, child, NVFP4Linear.from_dense(layer))
+                converted.append(name)
+        if name and (gated := fused(mlp)):
+            replace(model, name, gated)
+    if not converted:
+        raise ValueError(f"model, a {type(model).__name__}, has no dense MLP to convert")
+    return [name for name in names if name in converted]

@@ -1,0 +1,88 @@
+"""Recognising the dense modules that Tilefish's stand in for.
+
+Models name the same parts alike but differ in small ways, such as a clamp or an exact GELU. So a
+function is recognised by what it computes on a few values, and never by its name.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._nvfp4_gemm import Activation
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
+
+
+def is_linear(module: object) -> bool:
+    """Subclasses of Linear may have their own forward, or a parent that reads their weight."""
+    return type(module) is nn.Linear or _is_conv1d(module)
+
+
+def _is_conv1d(module: object) -> bool:
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers")
+
+
+def linear_parts(linear: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """The weight [out, in] and bias of a Linear, or of GPT-2's Conv1D, which is transposed."""
+    if not (isinstance(linear, nn.Linear) or _is_conv1d(linear)):
+        raise TypeError(f"linear is of type {type(linear).__name__}; expected Linear or Conv1D")
+    weight = linear.get_parameter("weight").detach()
+    bias = None if linear.bias is None else linear.get_parameter("bias").detach()
+    return weight.T if _is_conv1d(linear) else weight, bias
+
+
+def frozen_bias(bias: Tensor | None, rows: int, device: torch.device) -> nn.Parameter | None:
+    if bias is None:
+        return None
+    if bias.shape != (rows,):
+        raise ValueError(f"bias has shape {list(bias.shape)}; expected [{rows}]")
+    return nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)
+
+
+def _probe() -> Tensor:
+    return torch.linspace(-6, 6, 64, dtype=torch.float32, device="cpu").sinh()
+
+
+def _agree(got: Tensor, want: Tensor) -> bool:
+    return got.shape == want.shape and torch.allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
+def activation_of(module: nn.Module) -> Activation | None:
+    """Which of the kernels' activations `module.act_fn` is, if any."""
+    function = getattr(module, "act_fn", None)
+    if not callable(function) or (isinstance(function, nn.Module) and function.state_dict()):
+        return None
+    got = function(_probe())
+    return next((name for name, f in _ACTIVATIONS.items() if _agree(got, f(_probe()))), None)
+
+
+def required_activation(name: str, module: nn.Module) -> Activation:
+    activation = activation_of(module)
+    if activation is None:
+        raise NotImplementedError(
+            f"{name}.act_fn is {getattr(module, 'act_fn', None)}; expected SiLU or tanh GELU"
+        )
+    return activation
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """Whether it has only gate_up_proj [E, 2 I, H] and down_proj [E, H, I], and a plain gate."""
+    shapes = {name: weight.shape for name, weight in module.named_parameters()}
+    if shapes.keys() != {"gate_up_proj", "down_proj"} or len(shapes["down_proj"]) != 3:
+        return False
+    experts, hidden, inner = shapes["down_proj"]
+    activation = activation_of(module)
+    if shapes["gate_up_proj"] != (experts, 2 * inner, hidden) or activation is None:
+        return False
+    if not hasattr(module, "_apply_gate"):
+        return True
+    gate, up = _probe()[None], _probe().roll(9)[None]
+    got = module._apply_gate(torch.cat([gate, up], dim=1))  # type: ignore[operator]
+    return _agree(got, _ACTIVATIONS[activation](gate) * up)

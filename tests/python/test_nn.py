@@ -1,0 +1,214 @@
+"""tilefish.nn against fp64 on the decoded weights, and its state, moves and conversion."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import reference as ref
+import tilefish
+from reference import randn
+from tilefish.nn import BlockSparseLinear, NVFP4Experts, NVFP4GatedMLP, NVFP4Linear, convert_mlps
+
+BF16 = torch.bfloat16
+
+
+class MLP(nn.Module):
+    def __init__(self, act_fn=None, bias=False, inner=112):
+        super().__init__()
+        self.gate_proj, self.up_proj = nn.Linear(64, inner, bias), nn.Linear(64, inner, bias)
+        self.down_proj = nn.Linear(inner, 64, bias)
+        self.act_fn = act_fn or nn.SiLU()
+        self.up_proj.weight.data *= 10  # the two global scales differ
+
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+class ClampedMLP(MLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-50, 50))
+
+
+class StackedExperts(nn.Module):
+    def __init__(self, mlps):
+        super().__init__()
+        both = [torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]) for mlp in mlps]
+        self.gate_up_proj = nn.Parameter(torch.stack(both))
+        self.down_proj = nn.Parameter(torch.stack([mlp.down_proj.weight for mlp in mlps]))
+        self.act_fn = nn.SiLU()
+
+
+def quantized(linear):
+    x = tilefish.quantize_nvfp4(linear.weight.detach())
+    return ref.decode(x.data, x.scales, x.global_scale)
+
+
+def weights_of(mlp):
+    return [quantized(linear) for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+
+
+def test_linear(device, dtype):
+    dense = nn.Linear(48, 100).to(device)
+    x = randn(device, dtype, 2, 5, 48)
+    want, magnitude = ref.product(x, quantized(dense))
+    ref.assert_product(NVFP4Linear.from_dense(dense)(x), want + dense.bias.detach(), magnitude)
+
+
+@pytest.mark.parametrize("name, act_fn", [("silu", nn.SiLU()), ("gelu_tanh", nn.GELU("tanh"))])
+def test_gated_mlp(device, dtype, name, act_fn):
+    dense, x = MLP(act_fn).to(device), randn(device, dtype, 2, 5, 64)
+    mlp = NVFP4GatedMLP.from_dense(dense)
+    assert mlp.activation == name
+    ref.assert_mlp(mlp(x), x, *weights_of(dense), name)
+
+
+@pytest.mark.parametrize("form", [list, StackedExperts])
+def test_experts(device, form):
+    mlps = [MLP().to(device) for _ in range(4)]
+    experts = NVFP4Experts.from_dense(form(mlps))
+    x, weights = randn(device, torch.float16, 3, 50, 64), torch.rand(3, 50, 2, device=device)
+    # Expert 1 gets no token, and -1 and 4 are no expert.
+    index = torch.tensor([-1, 0, 2, 3, 4], device=device)[torch.randint(5, (3, 50, 2))]
+    want = magnitude = 0
+    for e, mlp in enumerate(mlps):
+        gate, up, down = weights_of(mlp)
+        out, size = ref.product(ref.gated(x, gate, up)[0], down)
+        share = (weights * (index == e)).sum(-1, keepdim=True)
+        want, magnitude = want + share * out, magnitude + share * (size + 2 * out.abs())
+    ref.assert_within(experts(x, index, weights), want, 0.55 * torch.finfo(x.dtype).eps * magnitude)
+    assert experts(x[0, :0], index[0, :0], weights[0, :0]).shape == (0, 64)
+
+
+def test_block_sparse_linear(device, dtype):
+    dense = nn.Linear(100, 70).to(device, dtype).requires_grad_(False)
+    layer, x = BlockSparseLinear.from_dense(dense, 16, 0.6), randn(device, dtype, 2, 5, 100)
+    assert layer.matrix.blocks == 14
+    want, magnitude = ref.product(x, tilefish.prune_blocks(dense.weight, 16, 0.6))
+    bound = torch.finfo(dtype).eps * (want.abs() + dense.bias.abs()) + 4e-6 * magnitude
+    ref.assert_within(layer(x), want + dense.bias, bound)
+
+
+MODULES = {
+    "linear": lambda: NVFP4Linear.from_dense(nn.Linear(64, 40).to(BF16)),
+    "mlp": lambda: NVFP4GatedMLP.from_dense(MLP()),
+    "experts": lambda: NVFP4Experts.from_dense([MLP(), MLP()]),
+    "sparse": lambda: BlockSparseLinear.from_dense(nn.Linear(64, 80).to(BF16), 16, 0.5),
+}
+
+
+def run(module, device="cpu", dtype=BF16):
+    x = torch.arange(3 * 64).sin().view(3, 64).to(device, dtype)
+    if isinstance(module, NVFP4Experts):
+        return module(x, torch.tensor([[1], [0], [1]], device=device), x[:, :1])
+    return module(x)
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_state_moves_and_copies(device, name):
+    source = MODULES[name]()
+    state, on_cpu = copy.deepcopy(source.state_dict()), run(source)
+    target = MODULES[name]().to(device)
+    want = run(source.to(device), device)
+    torch.testing.assert_close(want.cpu(), on_cpu, rtol=0.03, atol=0.03)
+    assert not run(target, device).equal(want)
+    target.load_state_dict(state)
+    for module in (target, copy.deepcopy(source), pickle.loads(pickle.dumps(source))):
+        assert run(module, device).equal(want)
+    for key, value in target.to("cpu").state_dict().items():
+        assert value.flatten().view(torch.uint8).equal(state[key].flatten().view(torch.uint8))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_casts_keep_scales_in_fp32(name):
+    module = MODULES[name]()
+    scales = {k: v for k, v in module.state_dict().items() if k.endswith("weight_scale_2")}
+    assert run(module.float().half(), dtype=torch.float16).dtype == torch.float16
+    assert all(module.state_dict()[k].equal(v) for k, v in scales.items())
+
+
+def test_state_is_in_checkpoint_layout_and_only_the_prepack_is_held():
+    weight = ref.random_nvfp4("cpu", 256, 256, global_scale=0.3)[0]
+    layer = NVFP4Linear(weight)
+    state = layer.state_dict()
+    assert list(state) == ["weight", "weight_scale", "weight_scale_2"]
+    assert state["weight"].equal(weight.data) and state["weight_scale_2"].equal(torch.tensor(0.3))
+    assert state["weight_scale"].dtype == torch.float8_e4m3fn
+    assert state["weight_scale"].view(torch.uint8).equal(weight.scales)
+    assert layer.matrix.layout == "prepacked_v1"
+    assert sum(x.nbytes for x in layer.buffers()) == weight.nbytes + 4
+
+
+def test_assigning_fills_a_module_on_the_meta_device():
+    source, target = MODULES["mlp"](), MODULES["mlp"]().to("meta")
+    target.load_state_dict(source.state_dict(), assign=True)
+    assert run(target).equal(run(source))
+
+
+def test_new_values_for_the_same_pattern_keep_the_plan():
+    layer = BlockSparseLinear(ref.block_sparse("cpu", BF16, 64, 64, (16, 16)), 16)
+    plan, before, state = layer.matrix, run(layer), layer.state_dict()
+    layer.load_state_dict(state | {"weight_values": 2 * state["weight_values"]})
+    assert layer.matrix is plan and run(layer).equal(2 * before)
+
+
+@pytest.mark.parametrize(
+    "name, key, change, message",
+    [
+        ("mlp", "up_proj.weight_scale", lambda x: x[1:], "up_proj.weight_scale has shape"),
+        ("mlp", "up_proj.weight_scale_2", lambda x: x * ref.NAN, "up_proj.weight_scale_2 is nan"),
+        ("mlp", "up_proj.weight", lambda x: x.float(), "up_proj.weight has type"),
+        ("mlp", "up_proj.weight", None, "up_proj.weight is missing"),
+        ("sparse", "weight_col_indices", lambda x: x + 9, "weight: col_indices"),
+        ("sparse", "weight_values", lambda x: x[:, :8], "weight_values has shape"),
+    ],
+)
+def test_bad_state_is_refused_by_name(name, key, change, message):
+    module = MODULES[name]()
+    before, state = run(module), module.state_dict()
+    value = state.pop(key)
+    with pytest.raises(RuntimeError, match=message):
+        module.load_state_dict(state | ({key: change(value)} if change else {}), strict=False)
+    assert run(module).equal(before)
+
+
+def test_bad_arguments():
+    with pytest.raises(NotImplementedError, match="act_fn is GELU"):
+        NVFP4GatedMLP.from_dense(MLP(nn.GELU()))
+    with pytest.raises(NotImplementedError, match="has a bias"):
+        NVFP4GatedMLP.from_dense(MLP(bias=True))
+    with pytest.raises(ValueError, match="down_proj has shape"):
+        NVFP4GatedMLP(*[MODULES["linear"]()] * 3)
+    with pytest.raises(ValueError, match="multiple of 16"):
+        NVFP4Linear.from_dense(nn.Linear(40, 16))
+    with pytest.raises(TypeError, match="linear is of type MLP"):
+        NVFP4Linear.from_dense(MLP())
+    with pytest.raises(ValueError, match="top_k_index has shape"):
+        MODULES["experts"]()(randn("cpu", BF16, 3, 64), torch.zeros(2, 1), torch.zeros(2, 1))
+    for name in MODULES:
+        x = randn("cpu", BF16, 3, 64).requires_grad_()
+        routing = (torch.zeros(3, 1), torch.ones(3, 1)) if name == "experts" else ()
+        with pytest.raises(NotImplementedError, match="requires a gradient"):
+            MODULES[name]()(x, *routing)
+
+
+def test_convert_fuses_only_what_the_dual_gemm_computes():
+    moe = nn.ModuleDict({"gate": nn.Linear(64, 2), "experts": StackedExperts([MLP(), MLP()])})
+    unfused = {"exact": MLP(nn.GELU()), "biased": MLP(bias=True), "clamped": ClampedMLP()}
+    others = {"mlp": moe, "head": nn.Linear(64, 64), "kept": MLP(), "odd": MLP(inner=40)}
+    model = nn.ModuleDict({"plain": MLP()} | unfused | others).eval()
+    weights, x = weights_of(model.plain), randn("cpu", BF16, 3, 64)
+    with pytest.warns(UserWarning, match="odd.down_proj stays dense"):
+        assert convert_mlps(model, skip=["kept"]) == ["plain", *unfused, "mlp.experts", "odd"]
+    assert isinstance(model.plain, NVFP4GatedMLP) and isinstance(moe.experts, NVFP4Experts)
+    ref.assert_mlp(model.plain(x), x, *weights)
+    for name, mlp in unfused.items():
+        assert model[name] is mlp and isinstance(mlp.up_proj, NVFP4Linear)
+    assert {type(x) for x in (moe.gate, model.head, model.kept.up_proj)} == {nn.Linear}
+    assert not any(module.training for module in model.modules())
+    with pytest.raises(ValueError, match="skip has 'typo'"):
+        convert_mlps(model, skip=["typo"])
+    with pytest.raises(ValueError, match="no dense MLP"):
+        convert_mlps(model.head)
