@@ -4,6 +4,7 @@ Each goes between the lines `<!-- results:begin -->` and `<!-- results:end -->` 
 """
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,6 +36,29 @@ HEADLINES: tuple[tuple[str, record.Group | tuple[str, str]], ...] = (
     ("NVFP4 grouped GEMM, 4 shapes", record.GROUPED),
     ("Block-sparse, 8192^3, block 128, 78% sparse", ("bsr", "block 128, 78% sparse, equal rows")),
 )
+
+# By how many percent untuned may trail tuned, for each list in bench/tuning.
+TUNING_BARS = {"benchmark": 5, "random": 10}
+TENSOR_BAR = 50
+PROFILE_LABELS = {
+    "duration_us": "Duration (us)",
+    "clock_ghz": "Clock (GHz)",
+    "tensor_pct": "Tensor pipe busy (%)",
+    "sm_pct": "SM throughput (%)",
+    "dram_pct": "DRAM throughput (%)",
+    "l2_pct": "L2 throughput (%)",
+    "l1_pct": "L1 and shared throughput (%)",
+    "l1_hit_pct": "L1 hit rate (%)",
+    "l2_hit_pct": "L2 hit rate (%)",
+    "occupancy_pct": "Achieved occupancy (%)",
+    "max_occupancy_pct": "Theoretical occupancy (%)",
+    "waves": "Waves",
+    "branch_pct": "Branch efficiency (%)",
+    "registers": "Registers per thread",
+    "shared_bytes": "Shared memory per block (bytes)",
+    "bank_conflicts": "Shared bank conflicts",
+    "limit": "Limit",
+}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -128,6 +152,85 @@ def sections(results: Record) -> Iterator[str]:
         yield table(["Suite", "Case", "Contender", "Reason"], failed)
 
 
+def _origin(rows: list[Row], command: str) -> str:
+    versions = ", ".join(dict.fromkeys(row["version"] for row in rows))
+    return f"`{command}`, with Tilefish {versions}."
+
+
+def _met(met: bool) -> str:
+    return "met" if met else "missed"
+
+
+def tuning_sections(rows: list[Row]) -> Iterator[str]:
+    yield f"## Tuning on {rows[0]['device_name']}"
+    for file in dict.fromkeys(row["file"] for row in rows):
+        own = [row for row in rows if row["file"] == file]
+        gaps = [100 * (row["default"]["us"] / row["best"]["us"] - 1) for row in own]
+        command = f"tilefish tune --file {file}" if file else "tilefish tune CASE"
+        yield _origin(own, f"{command} --budget {own[0]['budget_s']:g}")
+        if bar := TUNING_BARS.get(Path(file).stem):
+            within = sum(gap <= bar for gap in gaps)
+            yield (
+                f"Untuned is within {bar}% of tuned on {within} of {len(own)} shapes "
+                f"(bar {_met(within == len(own))}); the widest gap is {max(gaps):.1f}%."
+            )
+        yield table(
+            ["Case", "Untuned (us)", "Tuned (us)", "Gap", "Winner", "Search"],
+            (
+                [
+                    f"`{row['flags']}`",
+                    number(row["default"]["us"]),
+                    number(row["best"]["us"]),
+                    f"{gap:.1f}%",
+                    f"`{row['best']['variant']}`" if gap else "the default",
+                    f"{row['search']}, {row['tried']} tried"
+                    + (f", {row['wrong']} wrong" if row["wrong"] else ""),
+                ]
+                for row, gap in zip(own, gaps, strict=True)
+            ),
+        )
+
+
+def _profile_verdict(row: Row) -> str:
+    tensor = max(row["kernels"], key=lambda kernel: kernel["duration_us"])["tensor_pct"]
+    busy = "was not measured" if tensor is None else f"is {tensor:.1f}% busy"
+    return (
+        f"In the longest kernel the tensor pipe {busy} "
+        f"(bar {TENSOR_BAR}% {_met((tensor or 0) > TENSOR_BAR)}). The call takes "
+        f"{number(row['bench_us'])} us in `bench` and {number(row['profiler_us'])} us in the "
+        f"profiler, which {'agree' if row['agree'] else 'disagree'}."
+    )
+
+
+def profile_sections(rows: list[Row]) -> Iterator[str]:
+    def cell(value: str | float | None) -> str:
+        if value is None:
+            return "n/a"
+        return number(value) if isinstance(value, float) else str(value)
+
+    yield f"## Profiles on {rows[0]['device_name']}"
+    for row in rows:
+        kernels = row["kernels"]
+        yield f"### {row['operator']}: `{row['variant']}`"
+        yield f"{_origin([row], 'tilefish profile ' + row['flags'])} {_profile_verdict(row)}"
+        yield table(
+            ["Kernel", *(f"`{kernel['name']}`" for kernel in kernels)],
+            ([label, *(cell(k[key]) for k in kernels)] for key, label in PROFILE_LABELS.items()),
+        )
+
+
+def tool_sections(path: Path) -> Iterator[str]:
+    """For `<gpu>-tuning.jsonl` or `<gpu>-profile.jsonl`, as the command's --json prints them."""
+    render = {"tuning": tuning_sections, "profile": profile_sections}.get(path.stem.split("-")[-1])
+    if not render:
+        raise ValueError("expected a name that ends in -tuning.jsonl or -profile.jsonl")
+    lines = path.read_text(encoding="utf-8").splitlines()
+    rows = [json.loads(line) for line in lines if line.strip()]
+    if len({row["device_name"] for row in rows}) != 1:
+        raise ValueError("expected one or more results, all from one GPU")
+    return render(rows)
+
+
 def performance(records: list[Record]) -> str:
     return "\n\n".join(section for results in records for section in sections(results))
 
@@ -175,14 +278,21 @@ def main() -> int:
         for path in sorted((arguments.root / "bench/results").glob("*.json")):
             records.append(record.load(path))
         records.sort(key=lambda results: results["backend"] == "cpu")
+        tools: list[str] = []
+        for path in sorted((arguments.root / "bench/results").glob("*.jsonl")):
+            tools += tool_sections(path)
         for name, render in PAGES.items():
             path = arguments.root / name
             page = path.read_text(encoding="utf-8")
-            rendered = splice(page, render(records) or "Nothing has been measured.")
+            parts = [render(records), *(tools if render is performance else [])]
+            text = "\n\n".join(filter(None, parts))
+            rendered = splice(page, text or "Nothing has been measured.")
             if rendered != page and arguments.check:
                 stale.append(name)
             elif rendered != page:
                 path.write_text(rendered, encoding="utf-8")
+    except KeyError as error:
+        sys.exit(f"{path}: a result has no {error}")
     except (OSError, ValueError) as error:
         sys.exit(f"{path}: {error}")
     if stale:

@@ -2,27 +2,16 @@
  * inputs and the reference are made once for all the variants. */
 #include "bench.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "device.h"
 #include "roofline.h"
-#include "timing.h"
-#include "verify.h"
+#include "script.h"
 #include "watchdog.h"
 
 static const double ROTATION_BYTES = 160e6; /* over three times an H100's L2 cache */
-enum { MAX_SETS = 1024, WORKSPACE_GUARD = 256 };
-
-typedef struct {
-    const char *requested;
-    tlf_call_info info;
-    Timing timing;
-    Verdict verdict;
-} Row;
+enum { MAX_SETS = 1024 };
 
 typedef struct {
     double tflops, tbps, share;
@@ -81,13 +70,22 @@ static void print_row(const Job *job, const Row *row) {
     print_findings(&row->verdict, repeat_command());
 }
 
+void bench_begin_json(const Case *c) {
+    Text flags = {0};
+    case_format(c, &flags);
+    printf("{\"operator\": \"%s\", \"case\": ", c->op->name);
+    params_print_json(c->op->params, c->params);
+    printf(", \"flags\": ");
+    print_json_string(flags.data);
+    printf(", \"version\": \"%s\", \"device\": \"%s\", \"device_name\": ", tlf_version(),
+           device.label);
+    print_json_string(device.info.name);
+}
+
 static void print_row_json(const Case *c, const Job *job, const Row *row, const Options *options) {
     const Timing *t = &row->timing;
     Rates rates = rates_of(job, t->median);
-    printf("{\"operator\": \"%s\", \"case\": ", c->op->name);
-    params_print_json(c->op->params, c->params);
-    printf(", \"device\": \"%s\", \"device_name\": ", device.label);
-    print_json_string(device.info.name);
+    bench_begin_json(c);
     printf(", \"requested\": ");
     print_json_string(*row->requested ? row->requested : "auto");
     printf(", \"variant\": ");
@@ -114,7 +112,7 @@ static void print_row_json(const Case *c, const Job *job, const Row *row, const 
     puts("}");
 }
 
-static tlf_status query(Job *job, const Case *c, const char *variant, tlf_call_info *info) {
+tlf_status bench_query(Job *job, const Case *c, const char *variant, tlf_call_info *info) {
     variant = *variant ? variant : NULL;
     case_announce(c, "bench", variant);
     watchdog_arm();
@@ -123,9 +121,9 @@ static tlf_status query(Job *job, const Case *c, const char *variant, tlf_call_i
     return status;
 }
 
-static void measure(Job *job, const Case *c, const Options *options, Row *row) {
+void bench_measure(Job *job, const Case *c, const Options *options, Row *row) {
     Verdict *verdict = &row->verdict;
-    if (!verify_status(query(job, c, row->requested, &row->info), verdict))
+    if (!verify_status(bench_query(job, c, row->requested, &row->info), verdict))
         return;
     watchdog_arm();
     if (verify_status(job_open(job, row->info.workspace_bytes, WORKSPACE_GUARD), verdict)) {
@@ -144,7 +142,7 @@ static int keep_accepting(Job *job, const Case *c, Variants *variants) {
     for (int i = 0; i < variants->count; i++) {
         const char *name = variants->items[i].name;
         tlf_call_info info;
-        tlf_status status = query(job, c, name, &info);
+        tlf_status status = bench_query(job, c, name, &info);
         if (status == TLF_DRIVER_ERROR)
             fatal(EXIT_DEVICE, "%s", tlf_last_error());
         if (status == TLF_OK) {
@@ -159,23 +157,22 @@ static int keep_accepting(Job *job, const Case *c, Variants *variants) {
     return code;
 }
 
-static int bench_job(Job *job, const Case *c, Variants *variants, const Options *options) {
-    job_place(job, 1);
-    int code = keep_accepting(job, c, variants);
-    if (!variants->count)
-        return EXIT_USAGE;
-
+static void prepare(Job *job, const Options *options) {
     job_generate(job);
     job_place(job, count_sets(job, options));
     watchdog_arm();
     if (job_upload(job) != TLF_OK)
         fatal(EXIT_DEVICE, "cannot prepare the inputs: %s", tlf_last_error());
     watchdog_disarm();
+}
+
+static int bench_job(Job *job, const Case *c, const Variants *variants, const Options *options) {
+    int code = 0;
     if (!options->json)
         print_heading(c, job, options);
     for (int i = 0; i < variants->count; i++) {
         Row row = {.requested = variants->items[i].name};
-        measure(job, c, options, &row);
+        bench_measure(job, c, options, &row);
         if (options->json)
             print_row_json(c, job, &row, options);
         else
@@ -185,7 +182,18 @@ static int bench_job(Job *job, const Case *c, Variants *variants, const Options 
     return code;
 }
 
-int bench_case(const Case *c, const Options *options) {
+static int prepare_and_work(Job *job, const Case *c, Variants *variants, const Options *options,
+                            BenchWork *work) {
+    job_place(job, 1);
+    int code = keep_accepting(job, c, variants);
+    if (!variants->count)
+        return EXIT_USAGE;
+    prepare(job, options);
+    int result = work(job, c, variants, options);
+    return result ? result : code;
+}
+
+int bench_with(const Case *c, const Options *options, BenchWork *work) {
     Variants variants;
     variants_expand(c->op, options->variant[0] ? options->variant : "auto", &variants);
     Job job;
@@ -198,70 +206,23 @@ int bench_case(const Case *c, const Options *options) {
         problem = "K must be a multiple of 16";
     if (problem)
         complain("%s: %s", c->op->name, problem);
-    int code = problem ? EXIT_USAGE : bench_job(&job, c, &variants, options);
+    int code = problem ? EXIT_USAGE : prepare_and_work(&job, c, &variants, options, work);
     job_end(&job);
     return code;
 }
 
-static int bench_line(char *line, const Options *options) {
-    char **storage = allocate_zeros(strlen(line) / 2 + 1, sizeof *storage);
-    Words words = words_split(line, storage);
-    if (words.next < words.end && !strcmp(*words.next, "tilefish"))
-        words.next++;
-    if (words.next < words.end && !strcmp(*words.next, "bench"))
-        words.next++;
-    int code = words.next < words.end ? command_run(&bench_command, words, options) : 0;
-    free(storage);
-    return code;
-}
-
-/* Each line starts from the options given beside --file. A failed line does not stop the rest. */
-static int bench_file(const Options *options) {
-    static bool reading;
-    const char *path = options->file;
-    FILE *file = reading ? NULL : !strcmp(path, "-") ? stdin : fopen(path, "r");
-    if (!file) {
-        complain("cannot read --file %s: %s", path,
-                 reading ? "files do not nest" : strerror(errno));
-        return EXIT_USAGE;
-    }
-    Options inherited = *options;
-    inherited.file[0] = 0;
-    char *line = NULL;
-    size_t capacity = 0;
-    int code = 0;
-    reading = true;
-    for (int number = 1; getline(&line, &capacity, file) >= 0; number++) {
-        int line_code = bench_line(line, &inherited);
-        if (line_code)
-            complain("%s:%d failed", path, number);
-        code = code ? code : line_code;
-    }
-    if (ferror(file)) {
-        complain("cannot read --file %s: %s", path, strerror(errno));
-        code = EXIT_USAGE;
-    }
-    reading = false;
-    free(line);
-    fclose(file);
-    return code;
+int bench_case(const Case *c, const Options *options) {
+    return bench_with(c, options, bench_job);
 }
 
 static int run(const Request *request) {
-    const Options *options = &request->options;
-    if (!request->chosen.op == !options->file[0]) {
-        complain("bench needs either an operator or --file; see `tilefish bench --help`");
-        return EXIT_USAGE;
-    }
-    if (options->file[0])
-        return bench_file(options);
-    int code = options_open_device(options);
-    return code ? code : bench_case(&request->chosen, options);
+    return script_run(&bench_command, request, bench_case);
 }
 
 #define PARAM_OWNER Options
 static const Param options[] = {OUTPUT_OPTIONS(PARAM_ENTRY) DEVICE_OPTIONS(PARAM_ENTRY)
-                                    CASE_OPTIONS(PARAM_ENTRY) BENCH_OPTIONS(PARAM_ENTRY){0}};
+                                    CASE_OPTIONS(PARAM_ENTRY) BENCH_OPTIONS(PARAM_ENTRY)
+                                        INPUT_OPTIONS(PARAM_ENTRY){0}};
 
 const Command bench_command = {
     .name = "bench",

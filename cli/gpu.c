@@ -27,6 +27,8 @@ enum { STREAM_NON_BLOCKING = 1, CAPTURE_MODE_GLOBAL = 0 };
     X(cuMemcpyDtoHAsync_v2, void *, const void *, size_t, void *)                                  \
     X(cuMemcpyDtoDAsync_v2, void *, const void *, size_t, void *)                                  \
     X(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                      \
+    X(cuProfilerStart, void)                                                                       \
+    X(cuProfilerStop, void)                                                                        \
     X(cuStreamBeginCapture_v2, void *, int)                                                        \
     X(cuStreamEndCapture, void *, void **)                                                         \
     X(cuGraphInstantiateWithFlags, GpuGraph **, void *, unsigned long long)                        \
@@ -109,6 +111,16 @@ void gpu_fill(void *memory, int byte, size_t bytes) {
 
 void gpu_wait(void) {
     CALL(cuStreamSynchronize, stream);
+}
+
+void gpu_profiler_start(void) {
+    gpu_wait();
+    require(driver.cuProfilerStart(), "cuProfilerStart");
+}
+
+void gpu_profiler_stop(void) {
+    gpu_wait();
+    require(driver.cuProfilerStop(), "cuProfilerStop");
 }
 
 void gpu_capture_begin(void) {

@@ -16,6 +16,10 @@ void gpu_copy(void *to, const void *from, size_t bytes);
 void gpu_fill(void *memory, int byte, size_t bytes);
 void gpu_wait(void);
 
+/* A profiler that does not profile from the start sees what runs between these. */
+void gpu_profiler_start(void);
+void gpu_profiler_stop(void);
+
 typedef struct GpuGraph GpuGraph;
 void gpu_capture_begin(void);
 GpuGraph *gpu_capture_end(void);

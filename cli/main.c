@@ -4,12 +4,12 @@
 
 #include "options.h"
 
-static const Command *const commands[] = {&info_command, &check_command, &bench_command,
-                                          &demo_command};
+static const Command *const commands[] = {&info_command, &check_command,   &bench_command,
+                                          &tune_command, &profile_command, &demo_command};
 
 static void print_usage(FILE *to) {
     fputs("usage: tilefish COMMAND [flags]\n\n"
-          "Checks and times Tilefish's attention, NVFP4 and block-sparse kernels.\n\n"
+          "Checks, times and tunes Tilefish's attention, NVFP4 and block-sparse kernels.\n\n"
           "Commands:\n",
           to);
     for (size_t i = 0; i < COUNT(commands); i++)

@@ -10,9 +10,10 @@
 #define PARAM_OWNER Options
 
 Options default_options(void) {
-    static const Param all[] = {OUTPUT_OPTIONS(PARAM_ENTRY) DEVICE_OPTIONS(PARAM_ENTRY)
-                                    CASE_OPTIONS(PARAM_ENTRY) CHECK_OPTIONS(PARAM_ENTRY)
-                                        BENCH_OPTIONS(PARAM_ENTRY){0}};
+    static const Param all[] = {
+        OUTPUT_OPTIONS(PARAM_ENTRY) DEVICE_OPTIONS(PARAM_ENTRY) CASE_OPTIONS(PARAM_ENTRY)
+            CHECK_OPTIONS(PARAM_ENTRY) BENCH_OPTIONS(PARAM_ENTRY) INPUT_OPTIONS(PARAM_ENTRY)
+                TUNE_OPTIONS(PARAM_ENTRY) PROFILE_OPTIONS(PARAM_ENTRY){0}};
     Options options = {0};
     params_reset(all, &options);
     return options;

@@ -8,9 +8,10 @@
 #define DEVICE_OPTIONS(X)                                                                          \
     X(TEXT, device, "cpu, cuda or cuda:N; the default is a GPU if there is one")                   \
     X(REAL, timeout, NAN, 0, 1e6, "seconds without progress before giving up [10 on a GPU]")
+#define SEED_OPTIONS(X) X(INT, seed, 1, 0, 0x1p53 - 1, "seed of the cases and their data")
 #define CASE_OPTIONS(X)                                                                            \
     X(TEXT, variant, "a name from `info` with any choices, auto or all; ';' joins several")        \
-    X(INT, seed, 1, 0, 0x1p53 - 1, "seed of the cases and their data")
+    SEED_OPTIONS(X)
 #define CHECK_OPTIONS(X)                                                                           \
     X(INT, cases, 32, 1, 1e9, "small random cases per variant")                                    \
     X(INT, large, 2, 0, 1e9, "large random cases per variant")                                     \
@@ -19,9 +20,18 @@
 #define BENCH_OPTIONS(X)                                                                           \
     X(INT, samples, 100, 1, 1e5, "timed samples")                                                  \
     X(INT, warmups, 10, 0, 1e5, "samples that are run first and not timed")                        \
+    X(REAL, idle_ms, 0, 0, 1e4, "sleep before each sample")
+#define INPUT_OPTIONS(X)                                                                           \
     X(BOOL, warm, "reuse one set of inputs, so that it stays in cache")                            \
-    X(REAL, idle_ms, 0, 0, 1e4, "sleep before each sample")                                        \
-    X(TEXT, file, "run each line of this file as the arguments of a bench; - is stdin")
+    X(TEXT, file, "run each line of this file as the command's arguments; - is stdin")
+#define TUNE_OPTIONS(X)                                                                            \
+    X(TEXT, output, "the tuning file to update [$TILEFISH_TUNING, or else tilefish.tuning]")       \
+    X(REAL, budget, 2, 0, 1e6, "seconds of search for each case")                                  \
+    X(BOOL, candidates, "also print every candidate's time")                                       \
+    X(BOOL, dry_run, "leave the tuning file as it is")
+#define PROFILE_OPTIONS(X)                                                                         \
+    X(TEXT, ncu, "Nsight Compute's program [ncu on PATH, in $CUDA_HOME or /usr/local/cuda]")       \
+    X(BOOL, target, "only make one call with the profiler on; this is what ncu is given to run")
 
 typedef struct {
     OUTPUT_OPTIONS(PARAM_FIELD)
@@ -29,6 +39,9 @@ typedef struct {
     CASE_OPTIONS(PARAM_FIELD)
     CHECK_OPTIONS(PARAM_FIELD)
     BENCH_OPTIONS(PARAM_FIELD)
+    INPUT_OPTIONS(PARAM_FIELD)
+    TUNE_OPTIONS(PARAM_FIELD)
+    PROFILE_OPTIONS(PARAM_FIELD)
 } Options;
 
 typedef struct {
@@ -44,7 +57,8 @@ typedef struct {
     int (*run)(const Request *request); /* returns the exit code */
 } Command;
 
-extern const Command info_command, check_command, bench_command, demo_command;
+extern const Command info_command, check_command, bench_command, tune_command, profile_command,
+    demo_command;
 
 Options default_options(void);
 

@@ -137,3 +137,29 @@ tlf_status time_job(Job *job, const Options *options, Timing *timing) {
     free(seconds);
     return status;
 }
+
+tlf_status time_briefly(Job *job, double expected, double cutoff, double *seconds_per_call) {
+    enum { SAMPLES = 3 };
+    static const double BRIEF_SECONDS = 2e-4;
+    double seconds[SAMPLES];
+    Timing timing = {
+        .calls = round_up(max64(1, llround(BRIEF_SECONDS / fmax(expected, 2e-6))), job->sets)};
+    /* Beside a long sample, the launch that a warm-up would hide does not matter. */
+    bool is_long = expected * (double)timing.calls > 10 * BRIEF_SECONDS;
+    GpuGraph *graph;
+    watchdog_arm();
+    tlf_status status = capture(job, timing.calls, &graph);
+    if (status == TLF_OK) {
+        int64_t count = is_long || cutoff < INFINITY ? 1 : SAMPLES;
+        replay(graph, NULL, !is_long || cutoff == INFINITY, count, seconds);
+        if (!is_long && count == 1 && seconds[0] <= cutoff * (double)timing.calls) {
+            replay(graph, NULL, 1, SAMPLES - 1, seconds + 1);
+            count = SAMPLES;
+        }
+        summarise(seconds, count, &timing);
+        *seconds_per_call = timing.median;
+    }
+    gpu_graph_destroy(graph);
+    watchdog_disarm();
+    return status;
+}

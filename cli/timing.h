@@ -13,4 +13,8 @@ typedef struct {
 
 tlf_status time_job(Job *job, const Options *options, Timing *timing);
 
+/* A few short samples on a GPU, for a search. `expected` is a guess at the seconds per call, which
+ * sizes the graph. A call that takes over `cutoff` seconds gets one sample only. */
+tlf_status time_briefly(Job *job, double expected, double cutoff, double *seconds_per_call);
+
 #endif

@@ -107,6 +107,11 @@ typedef struct tlf_call_info {
     size_t struct_size;
     size_t workspace_bytes;
     char variant[96]; /* with its choices, in the form that tlf_exec.variant takes */
+
+    /* The call's key in a tuning file; empty on the CPU and for a call that has no variants. */
+    char problem[320];
+    int32_t tuning; /* a tlf_tuning_use */
+    int32_t reserved;
 } tlf_call_info;
 
 typedef struct tlf_device_info {
@@ -392,6 +397,31 @@ typedef struct tlf_bsr_matmul_args {
 
 TLF_API tlf_status tlf_bsr_matmul_query(const tlf_bsr_matmul_args *args, tlf_call_info *info);
 TLF_API tlf_status tlf_bsr_matmul(const tlf_bsr_matmul_args *args);
+
+/* ---------------------------------------------------------------------------------- Tuning */
+
+/* `tilefish tune` writes a file of the fastest variant for each GPU and problem. A CUDA call that
+ * names no variant takes its entry's. An entry that is stale, because its variant is unknown or
+ * cannot serve the call, gives way to the library's choice.
+ *
+ * Until one of the functions below succeeds, the file is the one that TILEFISH_TUNING names in the
+ * environment, read by the first such call. If it is missing or damaged, all such calls and their
+ * queries fail with the reason. */
+typedef enum tlf_tuning_use {
+    TLF_UNTUNED = 0,
+    TLF_TUNED = 1,
+    TLF_TUNING_STALE = 2
+} tlf_tuning_use;
+
+/* Replaces the process's entries with the file's; NULL leaves none. It is safe while other threads
+ * make calls, but can change the workspace that a call needs, so query again.
+ *
+ * A failure changes nothing. A file that cannot be read is an invalid argument, and so is a damaged
+ * one, whose message begins "path:line: ". A later version of the format is unsupported. */
+TLF_API tlf_status tlf_tuning_load(const char *path);
+
+/* The same for a file's contents, which need no terminator and are not kept. */
+TLF_API tlf_status tlf_tuning_load_text(const char *text, size_t bytes);
 
 #ifdef __cplusplus
 }

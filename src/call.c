@@ -3,11 +3,12 @@
 #include "cpu/isa.h"
 
 #include <omp.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_THREADS = 4096 };
+enum { MAX_THREADS = 4096, MAX_GPUS = 64 };
 
 static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
     call->names = tlf_cpu_names;
@@ -47,8 +48,50 @@ tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, t
     return TLF_INVALID("exec.backend is %d; expected TLF_CPU or TLF_CUDA", exec->backend);
 }
 
+/* Describing a device is slow, so each one's name is kept. */
+static tlf_status name_gpu(const tlf_gpu *gpu, const char **name) {
+    static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
+    static char names[MAX_GPUS][TLF_GPU_NAME_BYTES];
+    if (gpu->ordinal >= MAX_GPUS)
+        return TLF_REFUSE("device is %d; tuning serves the first %d", gpu->ordinal, MAX_GPUS);
+    char *kept = names[gpu->ordinal];
+    tlf_device_info info;
+    tlf_status status = TLF_OK;
+    pthread_mutex_lock(&naming);
+    if (!*kept) {
+        status = tlf_cuda_describe(gpu->ordinal, &info);
+        if (status == TLF_OK)
+            (void)snprintf(kept, sizeof *names, "%s", *info.name ? info.name : "unnamed");
+    }
+    pthread_mutex_unlock(&naming);
+    *name = kept;
+    return status;
+}
+
+tlf_status tlf_call_plan(tlf_call *call, const tlf_planner *planner, void *state) {
+    call->planner = planner;
+    call->state = state;
+    if (call->choice.variant != TLF_ANY_VARIANT || tlf_tuning_absent())
+        return planner->plan(state, call->choice);
+
+    const char *gpu = NULL;
+    char variant[TLF_VARIANT_BYTES];
+    tlf_key key;
+    planner->write_key(state, &key);
+    TLF_TRY(name_gpu(call->gpu, &gpu));
+    TLF_TRY(tlf_tuning_find(gpu, &key, variant));
+    if (*variant) {
+        tlf_choice tuned;
+        bool serves = tlf_parse_choice(variant, call->names, TLF_NO_VARIANTS, &tuned) == TLF_OK &&
+                      planner->plan(state, tuned) == TLF_OK;
+        call->tuning = serves ? TLF_TUNED : TLF_TUNING_STALE;
+    }
+    return call->tuning == TLF_TUNED ? TLF_OK : planner->plan(state, call->choice);
+}
+
 static tlf_call_info info_of(const tlf_call *call) {
-    tlf_call_info info = {.workspace_bytes = call->workspace_bytes, .variant = "cuda"};
+    tlf_call_info info = {
+        .workspace_bytes = call->workspace_bytes, .variant = "cuda", .tuning = call->tuning};
     if (call->choice.variant != TLF_ANY_VARIANT)
         tlf_format_choice(call->choice, call->names, info.variant, sizeof info.variant);
     return info;
@@ -56,6 +99,11 @@ static tlf_call_info info_of(const tlf_call *call) {
 
 tlf_status tlf_call_describe(const tlf_call *call, tlf_call_info *info) {
     tlf_call_info filled = info_of(call);
+    if (call->planner && info && info->struct_size > offsetof(tlf_call_info, problem)) {
+        tlf_key key;
+        call->planner->write_key(call->state, &key);
+        memcpy(filled.problem, key.text, key.length);
+    }
     return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_call_info, variant), &filled, sizeof filled);
 }
 
@@ -87,7 +135,9 @@ tlf_status tlf_call_commit(const tlf_call *call, const char *operation,
                            const tlf_named_tensor *tensors, int count) {
     if (call->workspace_bytes)
         TLF_TRY(check_workspace(call, tensors, count));
+    static const char *const notes[] = {"", " (tuned)", " (its tuning entry is stale)"};
     if (logging())
-        (void)fprintf(stderr, "tilefish: %s runs %s\n", operation, info_of(call).variant);
+        (void)fprintf(stderr, "tilefish: %s runs %s%s\n", operation, info_of(call).variant,
+                      notes[call->tuning]);
     return TLF_OK;
 }

@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -81,6 +82,10 @@ void text_add(Text *text, const char *format, ...) {
     int wanted = vsnprintf(text->data + text->length, room, format, args);
     va_end(args);
     text->length += (size_t)clamp64(wanted, 0, (int64_t)room - 1);
+}
+
+char *after_mark(char *text) {
+    return strncmp(text, "\xEF\xBB\xBF", 3) ? text : text + 3;
 }
 
 void print_json_string(const char *string) {

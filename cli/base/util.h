@@ -51,6 +51,9 @@ typedef struct {
 
 void text_add(Text *text, const char *format, ...) PRINTF_LIKE(2);
 
+/* The text after its UTF-8 byte-order mark, if it has one. */
+char *after_mark(char *text);
+
 void print_json_string(const char *string);
 /* Prints `, "key": value`, with null for a value that is not finite. */
 void print_json_number(const char *key, double value);

@@ -373,6 +373,14 @@ static PyObject *variants(PyObject *Py_UNUSED(module), PyObject *args) {
     return names;
 }
 
+static PyObject *load_tuning(PyObject *Py_UNUSED(module), PyObject *path) {
+    char *name = NULL;
+    if (path != Py_None && PyBytes_AsStringAndSize(path, &name, NULL) != 0)
+        return NULL;
+    tlf_status status = tlf_tuning_load(name);
+    return status == TLF_OK ? Py_NewRef(Py_None) : raise_status(status, tlf_last_error());
+}
+
 #define FAST(name)                                                                                 \
     { #name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL }
 
@@ -380,6 +388,7 @@ static PyMethodDef functions[] = {
     {"setup", setup, METH_VARARGS, NULL},
     {"version", version, METH_NOARGS, NULL},
     {"variants", variants, METH_VARARGS, NULL},
+    {"load_tuning", load_tuning, METH_O, NULL},
     FAST(attention),
     FAST(sdpa),
     FAST(attention_merge),

@@ -10,6 +10,7 @@ from ._blocks import prune_blocks
 from ._nvfp4 import NVFP4, quantize_nvfp4
 from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
 from ._torch import variants
+from ._tuning import load_tuning
 
 __version__ = _native.version()
 
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "bsr_matmul",
+    "load_tuning",
     "merge_attention",
     "nvfp4_dual_gemm",
     "nvfp4_gemm",

@@ -9,6 +9,36 @@ typedef struct prepared {
     tlf_attention_plan plan; /* on a GPU only */
 } prepared;
 
+static void write_key(const void *state, tlf_key *key) {
+    const tlf_attention_problem *p = &((const prepared *)state)->problem;
+    const tlf_batch *b = &p->batch;
+    tlf_key_begin(key, "attention");
+    tlf_key_add(key, "batch", b->size);
+    tlf_key_add(key, "queries", b->max_queries);
+    tlf_key_add(key, "keys", b->max_keys);
+    tlf_key_add(key, "heads", p->heads);
+    tlf_key_add(key, "kv_heads", p->kv_heads);
+    tlf_key_add(key, "dim", p->dim);
+    tlf_key_add(key, "bf16", p->q.dtype == TLF_BF16);
+    tlf_key_add(key, "causal", b->right == 0);
+    tlf_key_add(key, "behind", b->left == TLF_OPEN_SIDE ? 0 : b->left + 1);
+    tlf_key_add(key, "ahead", b->right == TLF_OPEN_SIDE ? 0 : b->right);
+    tlf_key_add(key, "top_left", b->top_left != 0);
+    tlf_key_add(key, "q_tokens", b->cu_seqlens_q ? b->q_tokens : 0);
+    tlf_key_add(key, "lengths", b->kv_lengths || b->cu_seqlens_k);
+    tlf_key_add(key, "page", b->page_size);
+    tlf_key_add(key, "mask", tlf_present(&p->mask));
+    tlf_key_add(key, "softcap", p->softcap > 0);
+    tlf_key_add(key, "sinks", tlf_present(&p->sinks));
+}
+
+static tlf_status plan_for(void *state, tlf_choice request) {
+    prepared *p = state;
+    return tlf_attention_plan_for(&p->problem, p->call.gpu, request, &p->plan);
+}
+
+static const tlf_planner planner = {write_key, plan_for};
+
 /* All that a query and a call have in common. */
 static tlf_status prepare(const tlf_attention_args *args, prepared *p) {
     TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_attention_args, max_seqlen_k), &p->args,
@@ -17,7 +47,7 @@ static tlf_status prepare(const tlf_attention_args *args, prepared *p) {
     TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_attention_names, &p->call));
     if (!p->call.gpu)
         return TLF_OK;
-    TLF_TRY(tlf_attention_plan_for(&p->problem, p->call.gpu, p->call.choice, &p->plan));
+    TLF_TRY(tlf_call_plan(&p->call, &planner, p));
     p->call.choice = p->plan.choice;
     p->call.workspace_bytes = p->plan.workspace_bytes;
     return TLF_OK;

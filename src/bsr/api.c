@@ -56,13 +56,37 @@ typedef struct product {
     tlf_bsr_plan plan;
 } product;
 
+static void write_key(const void *state, tlf_key *key) {
+    const tlf_bsr_problem *p = &((const product *)state)->problem;
+    tlf_key_begin(key, "bsr_matmul");
+    tlf_key_add(key, "m", p->a->rows);
+    tlf_key_add(key, "n", p->n);
+    tlf_key_add(key, "k", p->a->cols);
+    tlf_key_add(key, "height", p->a->format.height);
+    tlf_key_add(key, "width", p->a->format.width);
+    tlf_key_add(key, "stack", p->a->format.stack);
+    tlf_key_add(key, "blocks", p->a->counts.blocks);
+    tlf_key_add(key, "longest", p->a->counts.longest);
+    tlf_key_add(key, "bf16", p->a->dtype == TLF_BF16);
+    tlf_key_add(key, "column_b", p->b.column_major);
+    tlf_key_add(key, "column_out", p->out.column_major);
+    tlf_key_add(key, "f32_out", p->out.dtype == TLF_F32);
+}
+
+static tlf_status plan_for(void *state, tlf_choice request) {
+    product *p = state;
+    return tlf_bsr_plan_for(&p->problem, p->call.gpu, request, &p->plan);
+}
+
+static const tlf_planner planner = {write_key, plan_for};
+
 static tlf_status prepare(const tlf_bsr_matmul_args *given, product *p) {
     TLF_TRY(
         tlf_read_args(given, TLF_SIZE_THROUGH(tlf_bsr_matmul_args, out), &p->args, sizeof p->args));
     TLF_TRY(tlf_bsr_check_matmul(&p->args, &p->problem));
     TLF_TRY(tlf_bsr_resolve(p->args.a, &p->args.exec, &p->call));
     if (p->call.gpu) {
-        TLF_TRY(tlf_bsr_plan_for(&p->problem, p->call.gpu, p->call.choice, &p->plan));
+        TLF_TRY(tlf_call_plan(&p->call, &planner, p));
         p->call.choice = p->plan.choice;
         p->call.workspace_bytes = p->plan.workspace_bytes;
     }

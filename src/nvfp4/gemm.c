@@ -9,6 +9,28 @@ typedef struct prepared {
     tlf_nvfp4_plan plan; /* on a GPU only */
 } prepared;
 
+static void write_key(const void *state, tlf_key *key) {
+    const tlf_nvfp4_problem *p = &((const prepared *)state)->problem;
+    tlf_key_begin(key, "nvfp4_gemm");
+    tlf_key_add(key, "m", p->m);
+    tlf_key_add(key, "n", p->n);
+    tlf_key_add(key, "k", p->k);
+    tlf_key_add(key, "batch", p->ends || p->batch == 1 ? 0 : p->batch);
+    tlf_key_add(key, "groups", p->ends ? p->batch : 0);
+    tlf_key_add(key, "gated", p->gated);
+    tlf_key_add(key, "prepacked", p->b.layout == TLF_NVFP4_PREPACKED_V1);
+    tlf_key_add(key, "bf16", p->a.dtype == TLF_BF16);
+    tlf_key_add(key, "nvfp4_a", !tlf_present(&p->a));
+    tlf_key_add(key, "f32_out", p->out.dtype == TLF_F32);
+}
+
+static tlf_status plan_for(void *state, tlf_choice request) {
+    prepared *p = state;
+    return tlf_nvfp4_plan_for(&p->problem, p->call.gpu, request, &p->plan);
+}
+
+static const tlf_planner planner = {write_key, plan_for};
+
 /* All that a query and a call have in common. */
 static tlf_status prepare(const tlf_nvfp4_gemm_args *args, prepared *p) {
     TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_nvfp4_gemm_args, reserved), &p->args,
@@ -17,7 +39,7 @@ static tlf_status prepare(const tlf_nvfp4_gemm_args *args, prepared *p) {
     TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_nvfp4_names, &p->call));
     if (!p->call.gpu)
         return TLF_OK;
-    TLF_TRY(tlf_nvfp4_plan_for(&p->problem, p->call.gpu, p->call.choice, &p->plan));
+    TLF_TRY(tlf_call_plan(&p->call, &planner, p));
     p->call.choice = p->plan.choice;
     p->call.workspace_bytes = p->plan.workspace_bytes;
     return TLF_OK;

@@ -1,20 +1,29 @@
-# The same command over a pretend GPU that can be told to go wrong.
-add_executable(tilefish_cli_mock mock_driver.c mock_library.c)
-target_link_libraries(tilefish_cli_mock PRIVATE tilefish_cli_objects)
-set_target_properties(tilefish_cli_mock PROPERTIES ENABLE_EXPORTS ON C_VISIBILITY_PRESET default)
-target_link_options(tilefish_cli_mock PRIVATE -Wl,--wrap=dlopen)
-foreach(call cuda_device_count device_get variant_get attention attention_query attention_merge
-        nvfp4_gemm nvfp4_gemm_query nvfp4_quantize nvfp4_quantize_query nvfp4_dequantize
-        nvfp4_repack bsr_create bsr_update bsr_matmul bsr_matmul_query)
-  target_link_options(tilefish_cli_mock PRIVATE -Wl,--wrap=tlf_${call})
-endforeach()
+# The same command over a pretend GPU. `library` replaces the calls that follow it.
+function(add_mock name library)
+  add_executable(${name} mock_driver.c ${library})
+  target_link_libraries(${name} PRIVATE tilefish_cli_objects)
+  set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON C_VISIBILITY_PRESET default)
+  target_link_options(${name} PRIVATE -Wl,--wrap=dlopen)
+  foreach(call cuda_device_count device_get variant_get attention attention_query ${ARGN})
+    target_link_options(${name} PRIVATE -Wl,--wrap=tlf_${call})
+  endforeach()
+endfunction()
+
+add_mock(tilefish_cli_mock mock_library.c attention_merge nvfp4_gemm nvfp4_gemm_query nvfp4_quantize
+         nvfp4_quantize_query nvfp4_dequantize nvfp4_repack bsr_create bsr_update bsr_matmul
+         bsr_matmul_query)
+add_mock(tilefish_cli_tunable mock_tunable.c tuning_load tuning_load_text)
 
 add_test(NAME cli_check_cpu COMMAND tilefish_cli check --device cpu)
 add_test(NAME cli_flags COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/flags.cmake)
 add_test(NAME cli_mock_gpu COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/mock_gpu.cmake)
+add_test(NAME cli_tune COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_tunable>
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/tune.cmake)
+add_test(NAME cli_profile COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/profile.cmake)
 
 # Threads that spin while they wait make these several times slower on a busy machine.
-set_tests_properties(cli_check_cpu cli_flags cli_mock_gpu PROPERTIES
+set_tests_properties(cli_check_cpu cli_flags cli_mock_gpu cli_tune cli_profile PROPERTIES
                      ENVIRONMENT OMP_WAIT_POLICY=passive)

@@ -23,3 +23,11 @@ function(expect_json want)
     message(SEND_ERROR "JSON ${ARGN} is '${got}', expected '${want}' in\n${out}")
   endif()
 endfunction()
+
+# The same with MOCK_FAULT set.
+function(expect_fault fault arguments code)
+  set(ENV{MOCK_FAULT} ${fault})
+  expect("${arguments}" ${code} ${ARGN})
+  unset(ENV{MOCK_FAULT})
+  set(out "${out}" PARENT_SCOPE)
+endfunction()

@@ -1,9 +1,9 @@
 # Help, refusals, JSON and --file, on the CPU.
 include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
 
-expect("--help" 0 "info" "check" "bench" "demo")
+expect("--help" 0 "info" "check" "bench" "tune" "profile" "demo")
 expect("--version" 0 "^tilefish [0-9]+\\.[0-9]+\\.[0-9]+")
-foreach(command info check bench demo)
+foreach(command info check bench tune profile demo)
   expect("${command} --help" 0 "usage: tilefish ${command}" "--json")
 endforeach()
 expect("bench attention --help" 0 "--kv-heads N" "f16.bf16" "--samples")
@@ -26,6 +26,8 @@ expect("bench attention --device cpu --variant nope" 2 "nope")
 expect("bench attention --device cpu --layout packed --page 16" 2 "--layout packed")
 expect("bench nvfp4 --device cpu --k 232" 2 "multiple of 16")
 expect("bench nvfp4 --device cpu --group-rows 1,,2" 2 "--group-rows")
+expect("tune attention --device cpu" 3 "needs a GPU")
+expect("profile attention --device cpu" 3 "needs a GPU")
 expect("bench --file no-such-file" 2 "cannot read --file no-such-file")
 
 expect("info --json" 0)

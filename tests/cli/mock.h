@@ -4,6 +4,10 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <tilefish.h>
+
+/* Once this is not 0, events read it in place of the real clock. */
+extern double mock_clock;
 
 /* Whether MOCK_FAULT in the environment is this name. */
 bool mock_fault(const char *name);

@@ -23,6 +23,7 @@ static struct {
 } allocations[256];
 static Graph *capturing;
 static char the_stream;
+double mock_clock;
 
 #define REQUIRE(condition)                                                                         \
     ((condition) ? (void)0 : (fprintf(stderr, "mock driver: not true: %s\n", #condition), abort()))
@@ -43,6 +44,23 @@ bool mock_capture(void (*call)(void *args), const void *args, size_t bytes) {
     capturing->nodes[capturing->count].call = call;
     capturing->nodes[capturing->count++].args = memcpy(allocate(bytes), args, bytes);
     return true;
+}
+
+tlf_status __wrap_tlf_cuda_device_count(int32_t *count) {
+    *count = 1;
+    return TLF_OK;
+}
+
+tlf_status __wrap_tlf_device_get(tlf_backend backend, int32_t device, tlf_device_info *info) {
+    *info = (tlf_device_info){.struct_size = sizeof *info,
+                              .name = "Mock \"H100\"",
+                              .supported = 1,
+                              .compute_capability = 90,
+                              .processors = 132,
+                              .clock_khz = 1980000,
+                              .memory_bytes = 8000000000,
+                              .memory_bytes_per_second = 3350000000000};
+    return backend == TLF_CUDA && device == 0 ? TLF_OK : TLF_NO_DEVICE;
 }
 
 void *__real_dlopen(const char *name, int flags);
@@ -140,6 +158,15 @@ int cuMemsetD8Async(void *memory, unsigned char byte, size_t bytes, void *stream
     return 0;
 }
 
+/* The mock profiler looks for these lines. */
+int cuProfilerStart(void) {
+    return puts("profiler on") < 0;
+}
+
+int cuProfilerStop(void) {
+    return puts("profiler off") < 0;
+}
+
 int cuStreamBeginCapture_v2(void *stream, int mode) {
     REQUIRE(stream == &the_stream && !capturing);
     capturing = allocate_zeros(1, sizeof *capturing);
@@ -184,7 +211,7 @@ int cuEventCreate(double **event, unsigned flags) {
 
 int cuEventRecord(double *event, void *stream) {
     REQUIRE(stream == &the_stream && !capturing);
-    *event = now_seconds();
+    *event = mock_clock ? mock_clock : now_seconds();
     return 0;
 }
 

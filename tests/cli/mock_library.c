@@ -8,23 +8,6 @@
 
 enum { WORKSPACE_FOR_FAULTS = 64 };
 
-tlf_status __wrap_tlf_cuda_device_count(int32_t *count) {
-    *count = 1;
-    return TLF_OK;
-}
-
-tlf_status __wrap_tlf_device_get(tlf_backend backend, int32_t device, tlf_device_info *info) {
-    *info = (tlf_device_info){.struct_size = sizeof *info,
-                              .name = "Mock \"H100\"",
-                              .supported = 1,
-                              .compute_capability = 90,
-                              .processors = 132,
-                              .clock_khz = 1980000,
-                              .memory_bytes = 8000000000,
-                              .memory_bytes_per_second = 3350000000000};
-    return backend == TLF_CUDA && device == 0 ? TLF_OK : TLF_NO_DEVICE;
-}
-
 __typeof__(tlf_variant_get) __real_tlf_variant_get;
 tlf_status __wrap_tlf_variant_get(tlf_operator op, int32_t index, int32_t device,
                                   tlf_variant_info *info) {

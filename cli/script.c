@@ -1,0 +1,71 @@
+/* Each line is parsed as a command line, over the options that were given beside --file. */
+#include "script.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *running = "";
+
+const char *script_path(void) {
+    return running;
+}
+
+static int run_line(const Command *command, char *line, const Options *options) {
+    char **storage = allocate_zeros(strlen(line) / 2 + 1, sizeof *storage);
+    Words words = words_split(after_mark(line), storage);
+    if (words.next < words.end && !strcmp(*words.next, "tilefish"))
+        words.next++;
+    if (words.next < words.end && !strcmp(*words.next, command->name))
+        words.next++;
+    int code = words.next < words.end ? command_run(command, words, options) : 0;
+    free(storage);
+    return code;
+}
+
+/* A failed line does not stop the rest. */
+static int run_file(const Command *command, const Options *options) {
+    bool reading = *running;
+    const char *path = options->file;
+    FILE *file = reading ? NULL : !strcmp(path, "-") ? stdin : fopen(path, "r");
+    if (!file) {
+        complain("cannot read --file %s: %s", path,
+                 reading ? "files do not nest" : strerror(errno));
+        return EXIT_USAGE;
+    }
+    Options inherited = *options;
+    inherited.file[0] = 0;
+    char *line = NULL;
+    size_t capacity = 0;
+    int code = 0;
+    running = path;
+    for (int number = 1; getline(&line, &capacity, file) >= 0; number++) {
+        int line_code = run_line(command, line, &inherited);
+        if (line_code)
+            complain("%s:%d failed", path, number);
+        code = code ? code : line_code;
+    }
+    if (ferror(file)) {
+        complain("cannot read --file %s: %s", path, strerror(errno));
+        code = EXIT_USAGE;
+    }
+    running = "";
+    free(line);
+    fclose(file);
+    return code;
+}
+
+int script_run(const Command *command, const Request *request,
+               int (*run_case)(const Case *c, const Options *options)) {
+    const Options *options = &request->options;
+    if (!request->chosen.op == !options->file[0]) {
+        complain("%s needs either an operator or --file; see `tilefish %s --help`", command->name,
+                 command->name);
+        return EXIT_USAGE;
+    }
+    if (options->file[0])
+        return run_file(command, options);
+    int code = options_open_device(options);
+    return code ? code : run_case(&request->chosen, options);
+}
