@@ -52,6 +52,9 @@ static void set_schedule(const tlf_attention_problem *problem, const tlf_attenti
     p->cluster = plan->cluster;
     p->segment = (int32_t)tlf_gcd(v->keys, p->batch.page_size);
     p->dim = problem->dim;
+    p->prefetches = plan->prefetches;
+    p->streams =
+        plan->pack == (int)p->group.value && p->batch.max_queries <= (int)p->tile_queries.value;
 }
 
 static void set_logits(const tlf_attention_problem *problem, tlf_attention_params *p) {

@@ -22,6 +22,8 @@ typedef struct tlf_attention_params {
     int32_t cluster; /* likewise */
     int32_t segment; /* the keys in one TMA box: a divisor of the block, and of the page */
     int32_t dim;
+    int32_t streams;    /* whether each key is read by one tile only */
+    int32_t prefetches; /* see tlf_attention_plan */
 
     /* The softmax takes exp(to_logit * s). Usually s is q . k itself, and to_logit the scale. With
      * `transform`, s first becomes the finished logit, and to_logit is 1. */

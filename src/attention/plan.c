@@ -24,11 +24,12 @@ enum { MAX_SPLITS = 256 };
 
 /* The model's constants, in SM cycles, from timings on an H100. */
 static const double TILE_CYCLES = 2000;         /* a tile's first block and epilogue cost extra */
-static const double CLUSTER_MERGE_CYCLES = 700; /* and this much again per 64 dims */
-static const double JOIN_CYCLES = 3500;
+static const double MERGE_CYCLES = 400;         /* on chip, per 64 dims */
+static const double MERGE_CYCLES_PER_WARP = 65; /* for each that sends its rows */
+static const double JOIN_CYCLES = 3800;
 static const double SHARED_SM_SLOWDOWN = 1.38; /* of each of two blocks on one SM */
 static const double DRAM_BYTES_PER_CYCLE = 1700;
-static const double BLOCK_BYTES_PER_CYCLE = 28; /* what one block's ring can pull from DRAM */
+static const double BLOCK_BYTES_PER_CYCLE = 23; /* what one block's ring can pull from DRAM */
 
 bool tlf_attention_transforms(const tlf_attention_problem *p) {
     return p->softcap > 0 || tlf_present(&p->mask) || p->scale < 0x1p-40F || p->scale > 0x1p40F;
@@ -112,9 +113,9 @@ static int64_t count_units(const tlf_batch *b, const tiling *t, const tlf_attent
 }
 
 /* The cycles per block of keys while `running` thread blocks are at work. */
-static double block_cycles(const tlf_attention_problem *p, const tlf_gpu *gpu, const tiling *t,
+static double block_cycles(const tlf_attention_problem *p, const tiling *t, int64_t sms,
                            int64_t running) {
-    double compute = t->variant->cycles * (running > gpu->sms ? SHARED_SM_SLOWDOWN : 1);
+    double compute = t->variant->cycles * (running > sms ? SHARED_SM_SLOWDOWN : 1);
     double bytes = 4.0 * t->variant->keys * p->dim / t->sharers;
     return fmax(compute,
                 bytes * fmax(1 / BLOCK_BYTES_PER_CYCLE, (double)running / DRAM_BYTES_PER_CYCLE));
@@ -130,13 +131,14 @@ static double lay_out(const tlf_attention_problem *p, const tlf_gpu *gpu, const 
     int per_sm = on_chip && v->dim > 64 ? 1 : TLF_ATTENTION_BLOCKS_PER_SM(v->dim, v->rows);
     plan->pack = t->pack;
     plan->cluster = on_chip ? splits : 1;
-    int64_t slots = tlf_max((int64_t)gpu->clusters[plan->cluster] * plan->cluster * per_sm, 1);
+    int64_t sms = tlf_max(gpu->clusters[plan->cluster], 1) * plan->cluster, slots = sms * per_sm;
     plan->paired = !on_chip && t->longest > t->shortest && t->tiles * splits > slots;
     plan->units = count_units(&p->batch, t, plan);
     /* Where lengths differ and another block covers each one's start, the hardware deals out the
      * units better than a static order can. */
     bool persistent = !on_chip && !(per_sm > 1 && p->batch.kv_lengths);
     plan->blocks = (int)tlf_min(plan->units, persistent ? slots : TLF_MAX_EXTENT);
+    plan->prefetches = plan->blocks <= gpu->sms;
     int64_t partial_rows = splits > 1 && !on_chip ? splits * tlf_elements(&p->out) / p->dim : 0;
     plan->workspace_bytes = (size_t)partial_rows * (size_t)(p->dim + 1) * sizeof(float);
 
@@ -144,9 +146,13 @@ static double lay_out(const tlf_attention_problem *p, const tlf_gpu *gpu, const 
         p->batch.size * t->head_tiles * tlf_ceil_div(t->query_tiles, 1 + plan->paired) * splits;
     double blocks = ceil(t->longest / splits) + (plan->paired ? ceil(t->shortest / splits) : 0);
     int64_t waves = units / slots, rest = units % slots;
-    double cycles = blocks * ((double)waves * block_cycles(p, gpu, t, slots) +
-                              (rest ? block_cycles(p, gpu, t, rest) : 0));
-    double per_tile = TILE_CYCLES + (on_chip ? CLUSTER_MERGE_CYCLES * v->dim / 64 : 0);
+    double cycles = blocks * ((double)waves * block_cycles(p, t, sms, slots) +
+                              (rest ? block_cycles(p, t, sms, rest) : 0));
+    double senders =
+        (double)(splits * tlf_ceil_div(tlf_min(typical_queries(&p->batch) * t->pack, 64), 16));
+    double per_tile =
+        TILE_CYCLES +
+        (on_chip ? (MERGE_CYCLES + MERGE_CYCLES_PER_WARP * senders) * v->dim / 64 : 0);
     cycles += (double)tlf_ceil_div(units, slots) * (1 + plan->paired) * per_tile;
     if (partial_rows)
         cycles += JOIN_CYCLES + 2 * (double)plan->workspace_bytes / DRAM_BYTES_PER_CYCLE;

@@ -21,9 +21,11 @@ bool tlf_attention_transforms(const tlf_attention_problem *problem);
 typedef struct tlf_attention_plan {
     tlf_choice choice;
     size_t workspace_bytes;
-    int pack;    /* the query heads that share a tile, all of one KV head */
-    bool paired; /* whether a unit of work is a long tile and a short one */
-    int cluster; /* choice.splits where the splits merge on chip, otherwise 1 */
+    int pack;        /* the query heads that share a tile, all of one KV head */
+    bool paired;     /* whether a unit of work is a long tile and a short one */
+    int cluster;     /* choice.splits where the splits merge on chip, otherwise 1 */
+    bool prefetches; /* whether blocks can start early enough, beside the kernel ahead, for that to
+                        pay */
     int blocks;
     int64_t units;
 } tlf_attention_plan;

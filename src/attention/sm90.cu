@@ -70,21 +70,23 @@ struct Attention {
     }
 
     static DEVICE void load_strips(uint32_t to, int strip_bytes, const tlf_tensor_map &map,
-                                   uint32_t barrier, int head, int row, int batch) {
+                                   uint32_t barrier, int head, int row, int batch, bool streams) {
 #pragma unroll
         for (int strip = 0; strip < STRIPS; strip++)
-            copy_box(to + strip * strip_bytes, map, barrier, 64 * strip, head, row, batch);
+            copy_box(to + strip * strip_bytes, map, barrier, 64 * strip, head, row, batch,
+                     CONSUMERS == 1 && streams ? Keep::BRIEFLY : Keep::NORMAL);
     }
 
     // Finds the first tile and waits for the kernel ahead. A plain tile depends on no memory, so it
     // is found first, and `prefetch` may have L2 fetch its data: L2 stays coherent if that changes.
     template <class Prefetch>
-    static DEVICE bool first_tile(const Params &p, Schedule<KEYS, GENERAL> &schedule, Tile &t, Prefetch prefetch) {
+    static DEVICE bool first_tile(const Params &p, Schedule<KEYS, GENERAL> &schedule, Tile &t,
+                                  Prefetch prefetch) {
         if (GENERAL)
             wait_for_prior_grid();
         bool found = schedule.next(p, t);
         if (!GENERAL) {
-            if (found && elect_one())
+            if (found && p.prefetches && elect_one())
                 prefetch();
             wait_for_prior_grid();
         }
@@ -101,8 +103,9 @@ struct Attention {
         Ring<Q_STAGES> ring(shared_base() + Q_RING_AT);
         Schedule<KEYS, GENERAL> schedule;
         int count = 0;
-        Tile t;
-        bool more = first_tile(p, schedule, t, [&] { prefetch_strips(p.q_map, t.head, t.query, t.sequence); });
+        Tile t = {};
+        bool more = first_tile(p, schedule, t,
+                               [&] { prefetch_strips(p.q_map, t.head, t.query, t.sequence); });
         for (; more; more = schedule.next(p, t), count++, ring.advance()) {
             ring.wait_empty();
             if (elect_one()) {
@@ -110,7 +113,7 @@ struct Attention {
                 barrier_expect(ring.full(), p.pack.value * p.tile_queries.value * DIM * 2);
                 load_strips(shared_base() + ring.stage * Q_BYTES, Q_STRIP, p.q_map, ring.full(),
                             t.head, t.q_start + t.query,
-                            GENERAL && p.batch.cu_seqlens_q ? 0 : t.sequence);
+                            GENERAL && p.batch.cu_seqlens_q ? 0 : t.sequence, false);
             }
         }
         ring.wait_empty();
@@ -128,7 +131,7 @@ struct Attention {
             int key = block + row, slot = key, within = tlf_take_digit(&slot, p.page_size);
             bool seen = key < t.keys && key + p.segment > t.first_key;
             load_strips(to + row * 128, KV_STRIP, map, barrier, head, within,
-                        seen ? tlf_page_of(&p.batch, t.sequence, slot) : -1);
+                        seen ? tlf_page_of(&p.batch, t.sequence, slot) : -1, p.streams);
         }
         __syncwarp();
     }
@@ -136,10 +139,11 @@ struct Attention {
     static DEVICE void produce_blocks(const Params &p, const tlf_tensor_map &map, uint32_t stages,
                                       Ring<STAGES> ring) {
         Schedule<KEYS, GENERAL> schedule;
-        Tile t;
+        Tile t = {};
         bool more = first_tile(p, schedule, t, [&] {
             for (int i = 0; i < min(t.blocks, STAGES) && t.keys; i++)
-                prefetch_strips(map, tlf_quotient(t.head, p.group), t.last_block - i * KEYS, t.sequence);
+                prefetch_strips(map, tlf_quotient(t.head, p.group), t.last_block - i * KEYS,
+                                t.sequence);
         });
         for (; more; more = schedule.next(p, t)) {
             int head = tlf_quotient(t.head, p.group);
@@ -151,7 +155,8 @@ struct Attention {
                 if (elect_one()) {
                     barrier_expect(ring.full(), KV_BYTES);
                     if (!paged)
-                        load_strips(to, KV_STRIP, map, ring.full(), head, t.k_start + block, batch);
+                        load_strips(to, KV_STRIP, map, ring.full(), head, t.k_start + block, batch,
+                                    p.streams);
                 }
                 if (paged)
                     load_pages(p, map, t, head, block, to, ring.full());

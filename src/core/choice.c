@@ -8,12 +8,11 @@
 
 enum { MAX_CHOICE_VALUE = 1024 };
 
-static const char *const key_names[] = {"splits", "cluster", "tokens", "stages", "band"};
+static const char *const key_names[] = {"splits", "cluster", "stages", "band"};
 static const tlf_variant_names keys = {key_names, TLF_COUNT(key_names)};
 
 static int *value_of(tlf_choice *choice, int key) {
-    int *values[] = {&choice->splits, &choice->cluster, &choice->tokens, &choice->stages,
-                     &choice->band};
+    int *values[] = {&choice->splits, &choice->cluster, &choice->stages, &choice->band};
     return values[key];
 }
 
@@ -44,7 +43,7 @@ tlf_status tlf_parse_choice(const char *text, tlf_variant_names own, tlf_variant
         long value = key >= 0 && at[length] == '=' ? strtol(at + length + 1, &end, 10) : 0;
         if (value < 1 || value > MAX_CHOICE_VALUE || (*end && *end != ','))
             return TLF_INVALID("exec.variant has the choice \"%.99s\"; expected splits=N, "
-                               "cluster=N, tokens=N, stages=N or band=N, with N from 1 to %d",
+                               "cluster=N, stages=N or band=N, with N from 1 to %d",
                                at, MAX_CHOICE_VALUE);
         *value_of(choice, key) = (int)value;
         at = end;

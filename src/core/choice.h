@@ -17,18 +17,11 @@ typedef struct tlf_choice {
     int variant; /* an index into the back end's names */
     int splits;  /* the parts that the reduction is cut into */
     int cluster; /* the thread blocks that share a load */
-    int tokens;  /* the rows of a in a tile, at most */
     int stages;  /* the depth of the ring */
     int band;    /* the tile order: how many tiles of one side are at work together */
 } tlf_choice;
 
-enum {
-    TLF_CHOICE_SPLITS = 1,
-    TLF_CHOICE_CLUSTER = 2,
-    TLF_CHOICE_TOKENS = 4,
-    TLF_CHOICE_STAGES = 8,
-    TLF_CHOICE_BAND = 16
-};
+enum { TLF_CHOICE_SPLITS = 1, TLF_CHOICE_CLUSTER = 2, TLF_CHOICE_STAGES = 4, TLF_CHOICE_BAND = 8 };
 
 /* Refuses, as unsupported, a request with a choice outside the set `offered`. */
 tlf_status tlf_check_choices(tlf_choice request, unsigned offered, tlf_variant_names own);

@@ -34,10 +34,6 @@ struct Ring {
         barrier_wait(full(), parity);
     }
 
-    DEVICE bool is_full() const {
-        return barrier_passed(full(), parity);
-    }
-
     // One arrival for the calling warp, whose reads of the stage must be over.
     DEVICE void release() const {
         barrier_arrive_if(lane_index() == 0, empty());

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/ptx/number.cuh"
+#include "cuda/ptx/shared.cuh"
 
 constexpr float DECODED_TO_TRUE = 128;
 
@@ -88,18 +89,29 @@ struct Decode<bf16> {
 // Prepacked, these are the codes that wgmma wants from this thread, four from each block. Raw, they
 // are the two whole blocks at k = 32q, and the activations have been put in the matching order.
 //
-// Prepacked, the four threads of a row need the same eight scales. With SHARED_SCALES each converts two of
-// them, and they trade.
+// Prepacked, the four threads of a row need the same eight scales. With SHARED_SCALES each converts
+// two of them, and they trade.
 template <class T, bool PREPACKED, bool SHARED_SCALES>
 struct RowShare {
     static constexpr bool ALL_SCALES = PREPACKED && !SHARED_SCALES;
     uint32_t words[4];
     uint32_t scale_bytes[ALL_SCALES ? 2 : 1];
 
+    DEVICE void load(uint32_t codes, uint32_t scales) {
+        if constexpr (ALL_SCALES) {
+            uint2 bytes = load_shared64(scales);
+            scale_bytes[0] = bytes.x, scale_bytes[1] = bytes.y;
+        } else {
+            scale_bytes[0] = load_shared16(scales);
+        }
+        uint4 all = load_shared128(codes);
+        words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+    }
+
     // The register operands of k16 slices 2j and 2j + 1, two each.
     DEVICE void decode(int j, uint32_t (&pairs)[4]) const {
-        uint32_t scales =
-            Decode<T>::scales(ALL_SCALES ? scale_bytes[j / 2 * ALL_SCALES] >> j % 2 * 16 : scale_bytes[0]);
+        uint32_t scales = Decode<T>::scales(
+            ALL_SCALES ? scale_bytes[j / 2 * ALL_SCALES] >> j % 2 * 16 : scale_bytes[0]);
         if (PREPACKED && SHARED_SCALES)
             scales = __shfl_sync(ALL_LANES, scales, j, 4);
         if (PREPACKED)

@@ -12,18 +12,18 @@
 
 // Tokens are finished in chunks of 16: eight sums of each accumulator. A set of chunks is a bit
 // mask.
-constexpr int CHUNK = 16, CHUNK_SUMS = 8;
+constexpr int CHUNK_SUMS = CHUNK / 2;
 
 // Block r of the cluster finishes chunks r, r + splits and so on, and the others send it their
 // sums. They go warp to warp, into the ring once that is idle. Returns this block's chunks.
 template <int ACCS, int COUNT>
-DEVICE uint32_t sum_splits(const Params &p, int warp, uint32_t ring, uint32_t barrier,
+DEVICE uint32_t sum_splits(const Params &p, int chunks, int warp, uint32_t ring, uint32_t barrier,
                            float (&sums)[ACCS][COUNT]) {
     constexpr int CHUNKS = COUNT / CHUNK_SUMS, QUADS = 2 * ACCS, CHUNK_BYTES = QUADS * 512;
     auto quad = [&](int chunk, int i) { return sums[i / 2] + chunk * CHUNK_SUMS + i % 2 * 4; };
     int splits = p.splits.value, rank = cluster_rank();
-    int part_bytes = tlf_quotient(CHUNKS + splits - 1, p.splits) * CHUNK_BYTES;
-    int owned = tlf_quotient(CHUNKS - rank + splits - 1, p.splits);
+    int part_bytes = tlf_quotient(chunks + splits - 1, p.splits) * CHUNK_BYTES;
+    int owned = tlf_quotient(chunks - rank + splits - 1, p.splits);
     uint32_t inbox = ring + warp * (splits - 1) * part_bytes + lane_index() * 16, mine = 0;
     if (elect_one())
         barrier_expect(barrier, (splits - 1) * owned * CHUNK_BYTES);
@@ -31,6 +31,8 @@ DEVICE uint32_t sum_splits(const Params &p, int warp, uint32_t ring, uint32_t ba
     cluster_wait();
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        if (chunk == chunks)
+            break;
         int slot = chunk, owner = tlf_take_digit(&slot, p.splits);
         uint32_t to = inbox + (rank - (rank > owner)) * part_bytes + slot * CHUNK_BYTES;
         mine |= (owner == rank) << chunk;
@@ -85,7 +87,7 @@ template <int ACCS, int COUNT>
 struct Finisher {
     static constexpr int CHUNKS = COUNT / CHUNK_SUMS;
     static constexpr int LINE_BYTES = 64 * ACCS, PIECES = LINE_BYTES / 16; // of one token
-    static constexpr int ROUND = TLF_NVFP4_STAGED_TOKENS(2 * COUNT) / CHUNK;
+    static constexpr int ROUND = TLF_NVFP4_STAGED_TOKENS / CHUNK;
 
     const Params &p;
     const Tile &t;
@@ -163,8 +165,7 @@ struct Finisher {
 #pragma unroll
         for (int first = 0; first < ROUND * CHUNK; first += WARPGROUP / PIECES) {
             int staged = first + thread / PIECES, token = first_chunk * CHUNK + staged;
-            if (staged < ROUND * CHUNK && token < t.tokens && chunks >> token / CHUNK & 1 &&
-                column + 8 * piece < p.n)
+            if (token < t.tokens && chunks >> token / CHUNK & 1 && column + 8 * piece < p.n)
                 *(uint4 *)((uint16_t *)p.out + origin + token * row_stride + 8 * piece) =
                     load_shared128(buffer + staged_at(staged, piece));
         }
@@ -188,7 +189,7 @@ struct Finisher {
                 values_of(chunk, values);
                 p.out_by_16_bytes ? stage(buffer, chunk, values) : store_elements(chunk, values);
             }
-            if (chunk % ROUND == ROUND - 1 && p.out_by_16_bytes) {
+            if ((chunk % ROUND == ROUND - 1 || chunk == CHUNKS - 1) && p.out_by_16_bytes) {
                 named_sync(barrier, WARPGROUP);
                 flush(buffer, chunk - chunk % ROUND);
             }

@@ -9,11 +9,10 @@ extern tlf_image tlf_image_nvfp4_f16, tlf_image_nvfp4_bf16, tlf_image_nvfp4_stag
 
 /* By variant, then fp16 or bf16. */
 static tlf_kernel kernels[][2] = {
-#define TILE(tokens, rows, consumers, ...)                                                         \
-    TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(tokens, rows, consumers, prepacked)),         \
-        TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(tokens, rows, consumers, raw)),
+#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+    TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(tokens, rows, weights)),
 #include "nvfp4/variants.def"
-#undef TILE
+#undef VARIANT
 };
 
 /* The 16-bit [L, M, K] that the main kernel reads: a itself, or its copy in the workspace. */
@@ -83,6 +82,7 @@ static tlf_status set_operands(const tlf_nvfp4_problem *problem, const tlf_nvfp4
     p->scales_by_word = scales_by_word(&p->halves[0]) && scales_by_word(&p->halves[1]);
     for (int half = 0; p->codes_by_tma && half < 2; half++)
         TLF_TRY(encode(scope, &codes[half], 0, v->rows / 2, &p->code_maps[half]));
+    TLF_TRY(encode(scope, a, 128, TLF_NVFP4_CHUNK, &p->chunk_map));
     return encode(scope, a, 128, v->tokens, &p->a_map);
 }
 
@@ -97,6 +97,10 @@ static void set_schedule(const tlf_nvfp4_problem *problem, const tlf_nvfp4_plan 
     p->tile_columns = plan->tile_columns;
     p->column_tiles = tlf_make_divisor(column_tiles);
     p->entry_tiles = tlf_make_divisor(column_tiles * tlf_ceil_div(problem->m, v->tokens));
+    p->tokens = tlf_make_divisor(v->tokens);
+    p->band = tlf_make_divisor(plan->choice.band);
+    p->stages = plan->choice.stages;
+    p->streams = problem->m <= v->tokens && (problem->batch == 1 || problem->b.batch > 1);
     p->splits = tlf_make_divisor(plan->choice.splits);
 }
 
@@ -124,12 +128,15 @@ tlf_status tlf_nvfp4_launch(const tlf_nvfp4_problem *problem, const tlf_nvfp4_pl
     const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[plan->choice.variant];
     tlf_tensor a = activations(problem, plan, workspace);
     tlf_nvfp4_params p = {0};
-    TLF_TRY(set_operands(problem, v, &a, scope, &p));
     set_schedule(problem, plan, v, &p);
+    TLF_TRY(set_operands(problem, v, &a, scope, &p));
     set_epilogue(problem, &p);
-    if (plan->staged)
-        TLF_TRY(stage(problem, &a, !v->prepacked, scope));
+    tlf_kernel *kernel = &kernels[plan->choice.variant][a.dtype == TLF_BF16];
     tlf_grid grid = {plan->blocks, 128 * (1 + v->consumers), plan->choice.splits,
-                     TLF_NVFP4_SHARED_BYTES(v->tokens, v->rows, v->stages)};
-    return tlf_cuda_launch(scope, &kernels[plan->choice.variant][a.dtype == TLF_BF16], grid, &p);
+                     TLF_NVFP4_SHARED_BYTES};
+    if (plan->staged) {
+        TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
+        TLF_TRY(stage(problem, &a, !v->prepacked, scope));
+    }
+    return tlf_cuda_launch(scope, kernel, grid, &p);
 }

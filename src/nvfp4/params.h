@@ -9,7 +9,8 @@
 /* A tile's weight rows come in two halves. When gated they are the same rows of b and of b2;
  * otherwise both are b's, the second `half_offset` rows after the first. */
 typedef struct tlf_nvfp4_params {
-    tlf_tensor_map a_map;        /* (k, row, l) */
+    tlf_tensor_map a_map;        /* (k, row, l), in boxes of a whole tile's tokens */
+    tlf_tensor_map chunk_map;    /* the same in boxes of one chunk, for narrower tiles */
     tlf_tensor_map code_maps[2]; /* (byte, row, l), for raw weights with `codes_by_tma` */
     tlf_nvfp4_matrix halves[2];
     tlf_nvfp4_matrix a_nvfp4; /* only its global scale is read */
@@ -17,12 +18,16 @@ typedef struct tlf_nvfp4_params {
     int32_t codes_by_tma;
     int32_t scales_by_word; /* whether raw scales can be read four at a time */
     int32_t a_batched;
+    int32_t streams; /* whether each weight is read by one tile only */
+    int32_t stages;
 
     const int32_t *ends; /* NULL unless grouped */
     int32_t batch;       /* L: the batch entries, or the groups */
     int32_t m, n;
     int32_t steps; /* K in steps of TLF_UNIT_K */
     int32_t tile_columns;
+    tlf_divisor tokens; /* in a whole tile */
+    tlf_divisor band;
     tlf_divisor column_tiles;
     tlf_divisor entry_tiles; /* the tiles of one batch entry, unless grouped */
     tlf_divisor splits;      /* the cluster size */
@@ -39,16 +44,20 @@ typedef struct tlf_nvfp4_params {
     int64_t bias_batch_stride, bias_stride;
 } tlf_nvfp4_params;
 
-static_assert(sizeof(tlf_nvfp4_params) == 896, "C and CUDA must agree on the layout");
+static_assert(sizeof(tlf_nvfp4_params) == 1024, "C and CUDA must agree on the layout");
 
-/* Shared memory is the ring, barriers and the table of groups, and the epilogue's buffers. */
+/* A tile's width is a whole number of chunks. The epilogue stages two chunks at a time. */
+enum { TLF_NVFP4_CHUNK = 16, TLF_NVFP4_STAGED_TOKENS = 32, TLF_NVFP4_MAX_STAGES = 16 };
+
+/* Shared memory is the ring, the epilogue's buffers, and then barriers and the table of groups. */
+enum { TLF_NVFP4_SHARED_BYTES = 227 << 10, TLF_NVFP4_CONTROL_BYTES = 4608 };
+#define TLF_NVFP4_RING_BYTES(rows)                                                                 \
+    (TLF_NVFP4_SHARED_BYTES - TLF_NVFP4_CONTROL_BYTES - TLF_NVFP4_STAGED_TOKENS * (rows))
+
 #define TLF_NVFP4_STAGE_BYTES(tokens, rows)                                                        \
-    ((tokens)*TLF_UNIT_K * 2 + (rows) / TLF_UNIT_ROWS * TLF_UNIT_BYTES)
-#define TLF_NVFP4_STAGED_TOKENS(tokens) ((tokens) % 64 ? ((tokens) % 32 ? 16 : 32) : 64)
-enum { TLF_NVFP4_CONTROL_BYTES = 4608 };
-#define TLF_NVFP4_SHARED_BYTES(tokens, rows, stages)                                               \
-    ((stages)*TLF_NVFP4_STAGE_BYTES(tokens, rows) + TLF_NVFP4_CONTROL_BYTES +                      \
-     TLF_NVFP4_STAGED_TOKENS(tokens) * (rows))
+    (((tokens)*TLF_UNIT_K * 2 + (rows) / TLF_UNIT_ROWS * TLF_UNIT_BYTES + 1023) / 1024 * 1024)
+
+enum { TLF_WEIGHTS_raw, TLF_WEIGHTS_prepacked };
 
 /* The pass that rewrites a as dense 16-bit rows, padded with zeros to whole steps of K. */
 typedef struct tlf_stage_params {

@@ -6,26 +6,27 @@
 #include <math.h>
 
 const tlf_nvfp4_variant tlf_nvfp4_variants[] = {
-#define TILE(...) {__VA_ARGS__, true}, {__VA_ARGS__, false},
+#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+    {tokens, rows, consumers, TLF_WEIGHTS_##weights, cycles},
 #include "nvfp4/variants.def"
-#undef TILE
+#undef VARIANT
 };
 
 static const char *const names[] = {
-#define TILE(tokens, rows, consumers, ...)                                                         \
-    TLF_NVFP4_NAME(tokens, rows, consumers, prepacked),                                            \
-        TLF_NVFP4_NAME(tokens, rows, consumers, raw),
+#define VARIANT(tokens, rows, consumers, weights, cycles) TLF_NVFP4_NAME(tokens, rows, weights),
 #include "nvfp4/variants.def"
-#undef TILE
+#undef VARIANT
 };
 const tlf_variant_names tlf_nvfp4_names = {names, TLF_COUNT(names)};
 
-/* The model's constants, in SM cycles, from timings on an H100. */
+enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16 };
+
+/* The model's constants, in SM cycles at 1.75 GHz, from timings on an H100. A sum is one token by
+ * one weight row. */
 static const double TILE_CYCLES = 500;
 static const double STORE_CYCLES_PER_SUM = 0.05;
-static const double SPLIT_CYCLES = 600;
-static const double SPLIT_CYCLES_PER_SUM = 0.1; /* of those that a block sends away */
-static const double ALONE_ON_SM = 0.6;          /* the time of a block built to share its SM */
+static const double SPLIT_CYCLES = 900;
+static const double SPLIT_CYCLES_PER_SUM = 0.2; /* of those that a block sends away */
 static const double DRAM_BYTES_PER_CYCLE = 1700;
 
 int tlf_nvfp4_a_batch(const tlf_nvfp4_problem *p) {
@@ -33,39 +34,48 @@ int tlf_nvfp4_a_batch(const tlf_nvfp4_problem *p) {
 }
 
 static bool inbox_fits(const tlf_nvfp4_variant *v, int splits) {
-    return tlf_ceil_div(v->tokens / 16, splits) * (splits - 1) * 16 * v->rows * 4 <=
-           (int64_t)v->stages * TLF_NVFP4_STAGE_BYTES(v->tokens, v->rows);
+    return tlf_ceil_div(v->tokens / CHUNK, splits) * (splits - 1) * CHUNK * v->rows * 4 <=
+           TLF_NVFP4_RING_BYTES(v->rows);
 }
 
-/* The cycles for `tiles` tiles on `slots` thread blocks. `sharers` tiles read each weight. */
-static double run_cycles(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, const tlf_nvfp4_variant *v,
-                         int splits, int64_t slots, int64_t tiles, double sharers) {
-    double steps = (double)tlf_ceil_div(tlf_ceil_div(p->k, TLF_UNIT_K), splits);
-    double sums = v->tokens * v->rows, bytes = v->rows * (9.0 * TLF_UNIT_K / 16) / sharers;
-    double fixed = TILE_CYCLES + sums * STORE_CYCLES_PER_SUM;
-    if (splits > 1)
-        fixed += SPLIT_CYCLES + sums * (splits - 1) / splits * SPLIT_CYCLES_PER_SUM;
-    int64_t waves = tiles * splits / slots, rest = tiles * splits % slots;
-    double full = fmax(v->cycles, (double)slots * bytes / DRAM_BYTES_PER_CYCLE);
-    double last = fmax(v->cycles * (v->per_sm > 1 && rest <= gpu->sms ? ALONE_ON_SM : 1),
-                       (double)rest * bytes / DRAM_BYTES_PER_CYCLE);
-    return (double)waves * (steps * full + fixed) + (rest ? steps * last + fixed : 0);
+static int most_stages(const tlf_nvfp4_variant *v) {
+    return (int)tlf_min(TLF_NVFP4_RING_BYTES(v->rows) / TLF_NVFP4_STAGE_BYTES(v->tokens, v->rows),
+                        TLF_NVFP4_MAX_STAGES);
 }
 
-/* Group sizes are not known here, so this takes the mean over a few ways that they may fall. */
-static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_gpu *gpu,
-                             const tlf_nvfp4_variant *v, int splits, int64_t slots,
-                             int64_t column_tiles) {
-    static const double unused_per_group[] = {0, 0.4, 0.7};
-    double occupied = p->batch * (double)p->m / (p->m + 0.5 * p->batch), cycles = 0;
-    for (int i = 0; i < TLF_COUNT(unused_per_group); i++) {
-        double token_tiles =
-            ceil(fmax((double)p->m / v->tokens + occupied * unused_per_group[i], occupied));
-        int64_t tiles = (int64_t)token_tiles * column_tiles;
-        cycles += run_cycles(p, gpu, v, tiles * splits <= slots ? splits : 1, slots, tiles,
-                             fmax(token_tiles / fmax(occupied, 1), 1));
+typedef struct workload {
+    int64_t tiles;
+    double sharers; /* the tiles that read each weight */
+    int splits;
+} workload;
+
+static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v, int64_t slots,
+                         workload w) {
+    double steps = (double)tlf_ceil_div(tlf_ceil_div(p->k, TLF_UNIT_K), w.splits);
+    double sums = v->tokens * v->rows, fixed = TILE_CYCLES + sums * STORE_CYCLES_PER_SUM / w.splits;
+    if (w.splits > 1)
+        fixed += SPLIT_CYCLES + sums * (w.splits - 1) / w.splits * SPLIT_CYCLES_PER_SUM;
+    double load = v->rows * (9.0 * TLF_UNIT_K / 16) / w.sharers / DRAM_BYTES_PER_CYCLE;
+    int64_t waves = w.tiles * w.splits / slots, rest = w.tiles * w.splits % slots;
+    return (double)waves * (steps * fmax(v->cycles, (double)slots * load) + fixed) +
+           (rest ? steps * fmax(v->cycles, (double)rest * load) + fixed : 0);
+}
+
+/* Group sizes are not known here, so this takes the mean over a few ways that they may fall: each
+ * boundary between groups may cost one more tile. */
+static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
+                             tlf_choice choice, int64_t slots, int64_t column_tiles) {
+    static const double tiles_per_boundary[] = {0.3, 0.5, 0.7};
+    double occupied = fmax(p->batch * (double)p->m / (p->m + 0.5 * p->batch), 1), cycles = 0;
+    for (int i = 0; i < TLF_COUNT(tiles_per_boundary); i++) {
+        double token_tiles = round(fmax((double)tlf_ceil_div(p->m, v->tokens) +
+                                            (ceil(occupied) - 1) * tiles_per_boundary[i],
+                                        occupied));
+        workload w = {(int64_t)token_tiles * column_tiles, token_tiles / occupied, choice.splits};
+        w.splits = w.tiles * w.splits <= slots ? w.splits : 1;
+        cycles += run_cycles(p, v, slots, w);
     }
-    return cycles / TLF_COUNT(unused_per_group);
+    return cycles / TLF_COUNT(tiles_per_boundary);
 }
 
 /* The tiles, or for groups a bound on them. The rows past the last group count as one more. */
@@ -76,34 +86,57 @@ static int64_t count_tiles(const tlf_nvfp4_problem *p, const tlf_nvfp4_plan *pla
     return token_tiles * tlf_ceil_div(p->n, plan->tile_columns);
 }
 
-/* Completes a plan whose choice is set, and returns its expected cycles. */
+/* Completes a plan whose variant, tokens and splits are set, and returns its expected cycles. */
 static double lay_out(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_nvfp4_plan *plan) {
     const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[plan->choice.variant];
     int splits = plan->choice.splits;
-    int64_t slots = tlf_max(gpu->clusters[splits], 1) * splits * v->per_sm;
+    int64_t slots = tlf_max(gpu->clusters[splits], 1) * splits;
     plan->tile_columns = p->gated ? v->rows / 2 : v->rows;
     int64_t tiles = count_tiles(p, plan);
     /* A block that splits K reuses its ring for the sums, and so does one tile only. */
     plan->blocks = (int)tlf_min(tiles * splits, splits > 1 && !p->ends ? TLF_MAX_EXTENT : slots);
     if (p->ends)
-        return grouped_cycles(p, gpu, v, splits, slots, tlf_ceil_div(p->n, plan->tile_columns));
-    return run_cycles(p, gpu, v, splits, slots, tiles,
-                      (double)tlf_max(tlf_ceil_div(p->m, v->tokens), 1));
+        return grouped_cycles(p, v, plan->choice, slots, tlf_ceil_div(p->n, plan->tile_columns));
+    double sharers = (double)tlf_max(tlf_ceil_div(p->m, v->tokens), 1);
+    return run_cycles(p, v, slots, (workload){tiles, sharers, splits});
+}
+
+/* Tries the splits that `choice` allows, and keeps in `plan` whatever beats `*best`. */
+static void search(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_choice choice, double *best,
+                   tlf_nvfp4_plan *plan) {
+    const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[choice.variant];
+    if (choice.stages > most_stages(v))
+        return;
+    for (int splits = choice.splits ? choice.splits : 1; splits <= TLF_MAX_CLUSTER; splits++) {
+        tlf_nvfp4_plan candidate = {.choice = choice};
+        candidate.choice.splits = splits;
+        double cycles = lay_out(p, gpu, &candidate);
+        if (cycles < *best && inbox_fits(v, splits)) {
+            *best = cycles;
+            *plan = candidate;
+        }
+        /* More splits pay only while the blocks are few. */
+        if (choice.splits || count_tiles(p, &candidate) * splits >= 2 * (int64_t)gpu->sms)
+            break;
+    }
 }
 
 static tlf_status check_request(tlf_choice request, bool prepacked) {
     if (request.variant == TLF_ANY_VARIANT)
         return TLF_OK;
     const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[request.variant];
+    const char *name = names[request.variant];
     if (v->prepacked != prepacked)
-        return TLF_REFUSE("variant %s does not read %s weights", names[request.variant],
+        return TLF_REFUSE("variant %s does not read %s weights", name,
                           prepacked ? "prepacked" : "plain or blocked");
-    if (request.cluster || request.splits > TLF_MAX_CLUSTER)
-        return TLF_REFUSE("NVFP4 variants take only splits=1 to %d", TLF_MAX_CLUSTER);
-    if (request.splits && !inbox_fits(v, request.splits))
-        return TLF_REFUSE("variant %s has too little shared memory for splits=%d",
-                          names[request.variant], request.splits);
-    return TLF_OK;
+    if (request.splits > TLF_MAX_CLUSTER)
+        return TLF_REFUSE("exec.variant has splits=%d; the limit is %d", request.splits,
+                          TLF_MAX_CLUSTER);
+    /* A consumer waits for the next stage while it still holds the last. */
+    if (request.stages == 1)
+        return TLF_REFUSE("exec.variant has stages=1; expected 2 or more");
+    return tlf_check_choices(request, TLF_CHOICE_SPLITS | TLF_CHOICE_STAGES | TLF_CHOICE_BAND,
+                             tlf_nvfp4_names);
 }
 
 tlf_status tlf_nvfp4_plan_for(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_choice request,
@@ -112,25 +145,22 @@ tlf_status tlf_nvfp4_plan_for(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tl
     TLF_TRY(check_request(request, prepacked));
     double best = INFINITY;
     for (int i = 0; i < TLF_COUNT(names); i++) {
-        const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[i];
-        if (request.variant == TLF_ANY_VARIANT ? v->prepacked != prepacked : request.variant != i)
-            continue;
-        for (int splits = request.splits ? request.splits : 1; splits <= TLF_MAX_CLUSTER;
-             splits++) {
-            tlf_nvfp4_plan candidate = {.choice = {.variant = i, .splits = splits}};
-            double cycles = inbox_fits(v, splits) ? lay_out(p, gpu, &candidate) : INFINITY;
-            if (cycles < best) {
-                best = cycles;
-                *plan = candidate;
-            }
-            /* More splits pay only while the blocks are few. */
-            if (request.splits || candidate.blocks >= gpu->sms * v->per_sm * (p->ends ? 2 : 1))
-                break;
-        }
+        tlf_choice choice = request;
+        choice.variant = i;
+        if (request.variant == TLF_ANY_VARIANT ? tlf_nvfp4_variants[i].prepacked == prepacked
+                                               : request.variant == i)
+            search(p, gpu, choice, &best, plan);
     }
+    if (best == INFINITY)
+        return TLF_REFUSE("exec.variant asks for more splits or stages than shared memory holds");
+    tlf_choice *chosen = &plan->choice;
+    if (!chosen->stages)
+        chosen->stages = most_stages(&tlf_nvfp4_variants[chosen->variant]);
+    if (!chosen->band)
+        chosen->band = DEFAULT_BAND;
     plan->staged = p->k && (!prepacked || !tlf_present(&p->a) || !tlf_rows_aligned(&p->a));
     if (plan->staged)
         plan->workspace_bytes = (size_t)tlf_nvfp4_a_batch(p) * (size_t)p->m *
                                 (size_t)tlf_round_up(p->k, TLF_UNIT_K) * 2;
-    return tlf_check_extent("the number of GEMM tiles", count_tiles(p, plan) * plan->choice.splits);
+    return tlf_check_extent("the number of GEMM tiles", count_tiles(p, plan) * chosen->splits);
 }

@@ -6,13 +6,13 @@
 
 extern const tlf_variant_names tlf_nvfp4_names;
 
-#define TLF_NVFP4_NAME(tokens, rows, consumers, kind)                                              \
-    "sm90_t" #tokens "_r" #rows "_w" #consumers "_" #kind
+#define TLF_NVFP4_NAME(tokens, rows, weights) "sm90_t" #tokens "_r" #rows "_" #weights
 
-/* A row of variants.def, for one kind of weights. */
+/* A row of variants.def. */
 typedef struct tlf_nvfp4_variant {
-    int tokens, rows, consumers, stages, per_sm, cycles;
+    int tokens, rows, consumers;
     bool prepacked;
+    int cycles;
 } tlf_nvfp4_variant;
 
 extern const tlf_nvfp4_variant tlf_nvfp4_variants[];

@@ -16,6 +16,16 @@ struct Tile {
     int step, end_step; // this block's part of K
 };
 
+constexpr int CHUNK = TLF_NVFP4_CHUNK;
+
+DEVICE int chunks_of(int tokens) {
+    return (unsigned)(tokens + CHUNK - 1) / CHUNK;
+}
+
+DEVICE int token_tiles(const Params &p, int rows) {
+    return tlf_quotient(rows + p.tokens.value - 1, p.tokens);
+}
+
 // In shared memory, for each group: the row and the token tile that it starts at. Entry L is the
 // rows past the last group, and entry L + 1 the totals.
 struct GroupTable {
@@ -28,19 +38,17 @@ struct GroupTable {
     }
 
     // Called by the whole block.
-    template <int TOKENS>
     DEVICE void build(const Params &p, int warp) const {
         for (int g = threadIdx.x; g <= p.batch; g += blockDim.x)
             store_shared32(address + 8 * (g + 1), g < p.batch ? min(p.ends[g], p.m) : p.m);
         __syncthreads();
         if (warp == 0)
-            accumulate<TOKENS>(p);
+            accumulate(p);
         __syncthreads();
     }
 
   private:
     // A running maximum makes falling ends harmless.
-    template <int TOKENS>
     DEVICE void accumulate(const Params &p) const {
         int rows = 0, tiles = 0;
         for (int first = 0; first <= p.batch; first += 32) {
@@ -51,7 +59,7 @@ struct GroupTable {
             for (int step = 1; step < 32; step *= 2)
                 end = max(end, __shfl_up_sync(ALL_LANES, end, step));
             int below = __shfl_up_sync(ALL_LANES, end, 1), start = lane_index() ? below : rows;
-            int tile_end = tiles + warp_prefix_sum((unsigned)(end - start + TOKENS - 1) / TOKENS);
+            int tile_end = tiles + warp_prefix_sum(token_tiles(p, end - start));
             if (exists) {
                 store_shared32(entry, end);
                 store_shared32(entry + 4, tile_end);
@@ -64,9 +72,7 @@ struct GroupTable {
     }
 };
 
-template <int TOKENS>
 class Schedule {
-    static constexpr int BAND = 16;
     GroupTable groups;
     int next_index;
 
@@ -118,12 +124,14 @@ class Schedule {
             if (t.l >= p.batch)
                 return false;
         }
-        int band = tlf_quotient(index, p.column_tiles) / BAND * BAND;
-        unsigned height = min((unsigned)(t.tokens + TOKENS - 1) / TOKENS - band, BAND);
+        unsigned tiles = token_tiles(p, t.tokens);
+        int width = p.tokens.value;
+        int band = tlf_quotient(tlf_quotient(index, p.column_tiles), p.band) * p.band.value;
+        unsigned height = min(tiles - band, p.band.value);
         unsigned within = index - band * p.column_tiles.value, column = within / height;
-        int skipped = (band + within - column * height) * TOKENS;
+        int skipped = (band + within - column * height) * width;
         t.token += skipped;
-        t.tokens = min(t.tokens - skipped, TOKENS);
+        t.tokens = min(t.tokens - skipped, width);
         t.column = column * p.tile_columns;
 
         int cluster = blockIdx.x, part = tlf_take_digit(&cluster, p.splits);

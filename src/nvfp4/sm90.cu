@@ -8,43 +8,44 @@
 // of codes, and its threads gather the scales. The other warpgroups each own 64 or 128 weight rows,
 // and decode the next slices while the last ones multiply.
 //
-// Shared memory: activation stages (two 64-wide strips, 128-byte swizzle) | weight stages |
-// barriers | group table | output buffers. A stage is 128 of K.
+// Shared memory: ring | output buffers | barriers | group table. A stage is 128 of K: two 64-wide
+// strips of activations with the 128-byte swizzle, and the two halves of the weights.
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/ring.cuh"
 #include "nvfp4/codes.h"
 #include "nvfp4/epilogue.cuh"
 
-template <class T, int TOKENS, int ROWS, int CONSUMERS, int STAGES, int PER_SM, bool PREPACKED>
+template <class T, int TOKENS, int ROWS, int CONSUMERS, bool PREPACKED>
 struct Gemm {
     static constexpr int ACCS = ROWS / 64 / CONSUMERS, WARPS = 4 * CONSUMERS, HALF_ROWS = ROWS / 2;
     static_assert(ACCS == 1 || ACCS == 2, "a warpgroup owns 64 or 128 rows");
-    static constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP, BLOCKS_PER_SM = PER_SM;
-    static constexpr int LAUNCH_REGISTERS = 65536 / (THREADS * PER_SM) / 8 * 8;
-    static constexpr int PRODUCER_REGISTERS = PER_SM == 2 ? 48 : 56;
+    static constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP, BLOCKS_PER_SM = 1;
+    static constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = 56;
     static constexpr int CONSUMER_REGISTERS =
         (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
     // A half holds prepacked units, or else 64 bytes of codes for each row and then 8 of scales.
-    static constexpr int STRIP_BYTES = TOKENS * 128, A_BYTES = 2 * STRIP_BYTES;
     static constexpr int HALF_BYTES = HALF_ROWS / TLF_UNIT_ROWS * TLF_UNIT_BYTES;
     static constexpr int RAW_CODE_BYTES = HALF_ROWS * 64;
-    static constexpr int WEIGHTS_AT = STAGES * A_BYTES;
-    static constexpr int RING_AT = STAGES * TLF_NVFP4_STAGE_BYTES(TOKENS, ROWS);
-    static constexpr int INBOX_BARRIERS_AT = RING_AT + Ring<STAGES>::BYTES;
-    static constexpr int GROUPS_AT = INBOX_BARRIERS_AT + 8 * WARPS;
-    static_assert(GROUPS_AT + GroupTable::BYTES <= RING_AT + TLF_NVFP4_CONTROL_BYTES, "they fit");
-    static constexpr int BUFFERS_AT = RING_AT + TLF_NVFP4_CONTROL_BYTES;
-    static constexpr int BUFFER_BYTES = TLF_NVFP4_STAGED_TOKENS(TOKENS) * ROWS / CONSUMERS;
-    static_assert((TLF_NVFP4_SHARED_BYTES(TOKENS, ROWS, STAGES) + 1024) * PER_SM <= 228 << 10,
-                  "the blocks fit an SM");
     static_assert(HALF_BYTES % 128 == 0, "TMA writes to multiples of 128 bytes");
+
+    static constexpr int STRIP_BYTES = TOKENS * 128;
+    static constexpr int STAGE_BYTES = TLF_NVFP4_STAGE_BYTES(TOKENS, ROWS);
+    using Stages = Ring<TLF_NVFP4_MAX_STAGES>;
+    static constexpr int BUFFERS_AT = TLF_NVFP4_RING_BYTES(ROWS);
+    static constexpr int BUFFER_BYTES = TLF_NVFP4_STAGED_TOKENS * ROWS / CONSUMERS;
+    static constexpr int RING_AT = BUFFERS_AT + CONSUMERS * BUFFER_BYTES;
+    static constexpr int INBOX_BARRIERS_AT = RING_AT + Stages::BYTES;
+    static constexpr int GROUPS_AT = INBOX_BARRIERS_AT + 8 * WARPS;
+    static_assert(GROUPS_AT + GroupTable::BYTES <= TLF_NVFP4_SHARED_BYTES, "the control words fit");
+
+    using Sums = float[ACCS][TOKENS / 2];
 
     static DEVICE GroupTable groups() { return {shared_base() + GROUPS_AT}; }
 
     static DEVICE uint32_t half_at(int stage, int half) {
-        return shared_base() + WEIGHTS_AT + (2 * stage + half) * HALF_BYTES;
+        return shared_base() + stage * STAGE_BYTES + 2 * STRIP_BYTES + half * HALF_BYTES;
     }
 
     static DEVICE int first_row(const Params &p, const Tile &t, int half) {
@@ -65,24 +66,32 @@ struct Gemm {
         }
     };
 
-    static DEVICE void start_copies(const Params &p, const Tile &t, const Ring<STAGES> &ring) {
+    static DEVICE void start_copies(const Params &p, const Tile &t, const Stages &ring) {
         Units units[2] = {{p, t, 0, t.step}, {p, t, 1, t.step}};
-        int raw_bytes = p.codes_by_tma ? 2 * RAW_CODE_BYTES : 0;
-        barrier_expect(ring.full(),
-                       A_BYTES + (PREPACKED ? units[0].bytes + units[1].bytes : raw_bytes));
+        int raw_bytes = p.codes_by_tma ? 2 * RAW_CODE_BYTES : 0,
+            width = CHUNK * chunks_of(t.tokens);
+        barrier_expect(ring.full(), width * TLF_UNIT_K * 2 +
+                                        (PREPACKED ? units[0].bytes + units[1].bytes : raw_bytes));
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             uint32_t to = half_at(ring.stage, half);
             if (PREPACKED && units[half].bytes)
-                copy_bytes(to, units[half].at, units[half].bytes, ring.full());
+                copy_bytes(to, units[half].at, units[half].bytes, ring.full(),
+                           p.streams ? Keep::BRIEFLY : Keep::NORMAL);
             if (!PREPACKED && p.codes_by_tma)
                 copy_box(to, p.code_maps[half], ring.full(), t.step * (TLF_UNIT_K / 2),
                          first_row(p, t, half), p.halves[half].data_batch_stride ? t.l : 0);
         }
+        // TMA is slow at filling rows outside the tensor, so a narrow tile loads only its chunks.
+        bool whole = width == TOKENS;
+#pragma unroll 1
+        for (int token = 0; token < width; token += whole ? width : CHUNK)
 #pragma unroll
-        for (int strip = 0; strip < 2; strip++)
-            copy_box(shared_base() + ring.stage * A_BYTES + strip * STRIP_BYTES, p.a_map,
-                     ring.full(), t.step * TLF_UNIT_K + 64 * strip, t.token, p.a_batched ? t.l : 0);
+            for (int strip = 0; strip < 2; strip++)
+                copy_box(shared_base() + ring.stage * STAGE_BYTES + strip * STRIP_BYTES +
+                             token * 128,
+                         whole ? p.a_map : p.chunk_map, ring.full(),
+                         t.step * TLF_UNIT_K + 64 * strip, t.token + token, p.a_batched ? t.l : 0);
     }
 
     // One producer thread's part in fetching raw scales four at a time: a word of every 64th row.
@@ -135,12 +144,12 @@ struct Gemm {
     static DEVICE void produce(const Params &p, int warp) {
         if (PREPACKED && warp > 0)
             return;
-        Ring<STAGES> ring(shared_base() + RING_AT);
-        Schedule<TOKENS> schedule(p, groups());
+        Stages ring(shared_base() + RING_AT);
+        Schedule schedule(p, groups());
         for (Tile t; schedule.next(p, t);) {
             ScaleWords words(p, t);
 #pragma unroll 1
-            for (; t.step < t.end_step; t.step++, ring.advance()) {
+            for (; t.step < t.end_step; t.step++, ring.advance(p.stages)) {
                 ring.wait_empty();
                 if (warp == 0 && elect_one())
                     start_copies(p, t, ring);
@@ -162,7 +171,7 @@ struct Gemm {
     }
 
     // A bf16 scale takes five instructions, which counts where there are few tokens to multiply.
-    using Share = RowShare<T, PREPACKED, T::DTYPE == TLF_BF16 && TOKENS <= 64>;
+    using Share = RowShare<T, PREPACKED, T::DTYPE == TLF_BF16 && TOKENS <= 96>;
 
     // A consumer thread's place in the ring. The addresses are stepped, since working them out anew
     // would put several long latencies at the start of every stage.
@@ -174,41 +183,31 @@ struct Gemm {
         Descriptor tokens = describe_strips(shared_base());
 
         DEVICE explicit Reader(int warp) {
-            int lane = lane_index(), unit = warp * ACCS;
-            codes = half_at(0, 0) + unit * UNIT_CODES + lane * 16;
-            scales = half_at(0, 0) + unit * UNIT_SCALES +
-                     (PREPACKED ? TLF_UNIT_CODE_BYTES : RAW_CODE_BYTES) + (Share::ALL_SCALES ? lane / 4 * 8 : lane * 2);
+            codes = half_at(0, 0) + warp * ACCS * UNIT_CODES + lane_index() * 16;
+            scales = half_at(0, 0) + warp * ACCS * UNIT_SCALES +
+                     (Share::ALL_SCALES ? lane_index() / 4 * 8 : lane_index() * 2) +
+                     (PREPACKED ? TLF_UNIT_CODE_BYTES : RAW_CODE_BYTES);
         }
 
         DEVICE uint32_t empty() const { return full + 8; }
 
-        DEVICE void advance() {
-            bool wraps = stage == STAGES - 1;
-            int move = wraps ? 1 - STAGES : 1;
+        DEVICE void advance(const Params &p) {
+            bool wraps = stage == p.stages - 1;
+            int move = wraps ? -stage : 1, bytes = move * STAGE_BYTES;
             stage += move;
             parity ^= wraps;
             full += move * 16;
-            codes += move * 2 * HALF_BYTES;
-            scales += move * 2 * HALF_BYTES;
-            tokens.low += move * (A_BYTES / 16);
+            codes += bytes;
+            scales += bytes;
+            tokens.low += bytes >> 4;
         }
 
         DEVICE void load(Share (&shares)[ACCS][2]) const {
             barrier_wait(full, parity);
 #pragma unroll
-            for (int i = 0; i < 2 * ACCS; i++) {
-                Share &share = shares[i / 2][i % 2];
-                uint32_t at = scales + i % 2 * HALF_BYTES + i / 2 * UNIT_SCALES;
-                if constexpr (Share::ALL_SCALES) {
-                    uint2 bytes = load_shared64(at);
-                    share.scale_bytes[0] = bytes.x, share.scale_bytes[1] = bytes.y;
-                } else {
-                    share.scale_bytes[0] = load_shared16(at);
-                }
-                uint4 w = load_shared128(codes + i % 2 * HALF_BYTES + i / 2 * UNIT_CODES);
-                share.words[0] = w.x, share.words[1] = w.y, share.words[2] = w.z,
-                share.words[3] = w.w;
-            }
+            for (int i = 0; i < 2 * ACCS; i++)
+                shares[i / 2][i % 2].load(codes + i % 2 * HALF_BYTES + i / 2 * UNIT_CODES,
+                                          scales + i % 2 * HALF_BYTES + i / 2 * UNIT_SCALES);
         }
     };
 
@@ -229,7 +228,7 @@ struct Gemm {
     }
 
     static DEVICE void multiply_batch(int batch, const uint32_t (&operands)[16], Descriptor tokens,
-                                      float (&sums)[ACCS][TOKENS / 2]) {
+                                      Sums &sums) {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -243,9 +242,7 @@ struct Gemm {
 
     // The next stage's codes are fetched before this stage's last batch is issued, so that there is
     // always a batch to hide the wait behind.
-    static DEVICE void multiply_tile(int steps, Reader &reader, float (&sums)[ACCS][TOKENS / 2]) {
-        if (steps == 0)
-            return;
+    static DEVICE void multiply_tile(const Params &p, int steps, Reader &reader, Sums &sums) {
         uint32_t operands[2][16], held = 0; // the empty barrier of the stage still being multiplied
         bool leads = lane_index() == 0;
         Share shares[ACCS][2];
@@ -254,15 +251,15 @@ struct Gemm {
         for (int a = 0; a < ACCS; a++)
             pin(sums[a]);
 #pragma unroll 1
-        while (steps-- > 0) {
+        do {
             Descriptor tokens = reader.tokens;
 #pragma unroll
             for (int batch = 0; batch < BATCHES; batch++) {
                 decode_batch(batch, shares, operands[batch % 2]);
                 if (batch == BATCHES - 1) {
                     held = reader.empty();
-                    reader.advance();
-                    if (steps > 0)
+                    reader.advance(p);
+                    if (--steps > 0)
                         reader.load(shares);
                 }
                 multiply_batch(batch, operands[batch % 2], tokens, sums);
@@ -270,12 +267,12 @@ struct Gemm {
                 if (batch == 0)
                     barrier_arrive_if(held && leads, held);
             }
-        }
+        } while (steps > 0);
         wgmma_wait<0>();
 #pragma unroll
         for (int a = 0; a < ACCS; a++)
             pin(sums[a]);
-        barrier_arrive_if(leads, held);
+        barrier_arrive_if(held && leads, held);
     }
 
     static DEVICE uint32_t inbox_barrier(int warp) {
@@ -284,14 +281,16 @@ struct Gemm {
 
     static DEVICE void consume(const Params &p, int warp) {
         Reader reader(warp);
-        Schedule<TOKENS> schedule(p, groups());
+        Schedule schedule(p, groups());
         for (Tile t; schedule.next(p, t);) {
             Scales scales(p, t);
-            float sums[ACCS][TOKENS / 2] = {};
-            multiply_tile(t.end_step - t.step, reader, sums);
-            uint32_t chunks = schedule.split
-                                  ? sum_splits(p, warp, shared_base(), inbox_barrier(warp), sums)
-                                  : ~0u;
+            Sums sums = {};
+            int count = chunks_of(t.tokens);
+            if (t.step < t.end_step)
+                multiply_tile(p, t.end_step - t.step, reader, sums);
+            uint32_t chunks = schedule.split ? sum_splits(p, count, warp, shared_base(),
+                                                          inbox_barrier(warp), sums)
+                                             : (1 << count) - 1;
 #pragma unroll 1
             for (int half = 0; chunks && half < 2 - p.gated; half++)
                 Finisher<ACCS, TOKENS / 2>{p, t, sums, scales, chunks, warp, half}.store(
@@ -303,11 +302,11 @@ struct Gemm {
     // coherent even if that kernel writes them.
     static DEVICE void prefetch_weights(const Params &p) {
         Tile t;
-        if (!PREPACKED || p.ends || !Schedule<TOKENS>(p, groups()).next(p, t))
+        if (!PREPACKED || p.ends || !Schedule(p, groups()).next(p, t))
             return;
         int step = t.step + lane_index() / 2;
         Units units(p, t, lane_index() % 2, step);
-        if (step < min(t.end_step, t.step + STAGES) && units.bytes)
+        if (step < min(t.end_step, t.step + p.stages) && units.bytes)
             prefetch_bytes(units.at, units.bytes);
     }
 
@@ -316,7 +315,7 @@ struct Gemm {
         if (warp == 0 && p.steps && elect_one())
             prefetch_map(p.a_map);
         if (warp == 1)
-            Ring<STAGES>(shared_base() + RING_AT).init(PREPACKED ? 1 : 5, WARPS);
+            Stages(shared_base() + RING_AT).init(PREPACKED ? 1 : 5, WARPS);
         if (warp >= 4 && elect_one())
             barrier_init(inbox_barrier(warp - 4), 1);
         barrier_init_fence();
@@ -326,7 +325,7 @@ struct Gemm {
         wait_for_prior_grid();
         release_next_grid();
         if (p.ends)
-            groups().template build<TOKENS>(p, warp);
+            groups().build(p, warp);
         if (warp < 4) {
             shrink_registers<PRODUCER_REGISTERS>();
             produce(p, warp);
@@ -337,9 +336,7 @@ struct Gemm {
     }
 };
 
-#define TILE(tokens, rows, consumers, stages, per_sm, cycles)                                      \
-    TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_w##consumers##_prepacked, Params,                  \
-               Gemm<TLF_ELEMENT, tokens, rows, consumers, stages, per_sm, true>)                   \
-    TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_w##consumers##_raw, Params,                        \
-               Gemm<TLF_ELEMENT, tokens, rows, consumers, stages, per_sm, false>)
+#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+    TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_##weights, Params,                                 \
+               Gemm<TLF_ELEMENT, tokens, rows, consumers, TLF_WEIGHTS_##weights>)
 #include "nvfp4/variants.def"

@@ -42,17 +42,6 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
-// The same question, answered at once.
-DEVICE bool barrier_passed(uint32_t barrier, uint32_t parity) {
-    int passed;
-    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-                 "selp.b32 %0, 1, 0, p;\n}"
-                 : "=r"(passed)
-                 : "r"(barrier), "r"(parity)
-                 : "memory");
-    return passed;
-}
-
 // Named barriers 1 to 15; __syncthreads() is 0. `threads` counts those that sync and that arrive.
 DEVICE void named_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
