@@ -61,21 +61,21 @@ static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
            (rest ? steps * fmax(v->cycles, (double)rest * load) + fixed : 0);
 }
 
-/* Group sizes are not known here, so this takes the mean over a few ways that they may fall: each
- * boundary between groups may cost one more tile. */
+/* Group sizes are not known here. A group's last tile is half empty on average, give or take, so
+ * this takes the mean over three ways that they may fall. */
 static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
                              tlf_choice choice, int64_t slots, int64_t column_tiles) {
-    static const double tiles_per_boundary[] = {0.3, 0.5, 0.7};
-    double occupied = fmax(p->batch * (double)p->m / (p->m + 0.5 * p->batch), 1), cycles = 0;
-    for (int i = 0; i < TLF_COUNT(tiles_per_boundary); i++) {
-        double token_tiles = round(fmax((double)tlf_ceil_div(p->m, v->tokens) +
-                                            (ceil(occupied) - 1) * tiles_per_boundary[i],
-                                        occupied));
+    static const double deviations[] = {-0.25, 0, 0.25};
+    double occupied = fmax(ceil(p->batch * (double)p->m / (p->m + 0.5 * p->batch)), 1), cycles = 0;
+    double typical = (double)p->m / v->tokens + 0.5 * occupied;
+    double fewest = fmax((double)tlf_ceil_div(p->m, v->tokens), occupied);
+    for (int i = 0; i < TLF_COUNT(deviations); i++) {
+        double token_tiles = fmax(round(typical + deviations[i] * sqrt(occupied - 1)), fewest);
         workload w = {(int64_t)token_tiles * column_tiles, token_tiles / occupied, choice.splits};
         w.splits = w.tiles * w.splits <= slots ? w.splits : 1;
         cycles += run_cycles(p, v, slots, w);
     }
-    return cycles / TLF_COUNT(tiles_per_boundary);
+    return cycles / TLF_COUNT(deviations);
 }
 
 /* The tiles, or for groups a bound on them. The rows past the last group count as one more. */
