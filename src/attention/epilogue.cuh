@@ -6,6 +6,7 @@
 #include "cuda/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/global.cuh"
 #include "cuda/ptx/shared.cuh"
 
 // Where a row of a tile goes.
@@ -59,8 +60,7 @@ DEVICE void store_output_row(const Params &p, const float (&o)[COUNT], int h, fl
 #pragma unroll
     for (int j = 0; j < COUNT / 4; j += 4) {
         uint4 piece = gather_rows({pair(j), pair(j + 1), pair(j + 2), pair(j + 3)});
-        if (exists && 8 * j + column < p.dim)
-            *(uint4 *)(to + 8 * j) = piece;
+        store_global128_if(exists && 8 * j + column < p.dim, to + 8 * j, piece);
     }
 }
 

@@ -6,6 +6,7 @@
 
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/global.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "nvfp4/decode.cuh"
 #include "nvfp4/schedule.cuh"
@@ -113,7 +114,7 @@ struct Finisher {
     }
 
     // values[a][2j + c] is for the chunk's token 8j + 2q + c.
-    DEVICE void values_of(int chunk, float (&values)[ACCS][4]) const {
+    DEVICE void values_of(bool gated, int chunk, float (&values)[ACCS][4]) const {
         auto each = [&](auto finish) {
 #pragma unroll
             for (int i = 0; i < 4 * ACCS; i++) {
@@ -121,7 +122,7 @@ struct Finisher {
                 values[i / 4][i % 4] = finish(s[0], s[2], bias[i / 4]);
             }
         };
-        if (p.gated)
+        if (gated)
             each([&](float gate, float up, float) {
                 return activate(p, gate * scales.of_half[0]) * (up * scales.of_half[1]);
             });
@@ -149,49 +150,62 @@ struct Finisher {
     }
 
     // With one accumulator there are only two matrices, which are then stored twice.
-    DEVICE void stage(uint32_t buffer, int chunk, const float (&values)[ACCS][4]) const {
+    DEVICE uint4 matrices_of(bool gated, int chunk) const {
+        float values[ACCS][4];
+        values_of(gated, chunk, values);
         auto pair = [&](int i) {
             const float *two = values[i / 2 % ACCS] + i % 2 * 2;
             return pack_as(p.out_dtype, two[0], two[1]);
         };
-        store_matrices<true>(
-            buffer + chunk % ROUND * CHUNK * LINE_BYTES +
-                staged_at(lane_index() % CHUNK, warp % 4 * ACCS + lane_index() / CHUNK % ACCS),
-            {pair(0), pair(1), pair(2), pair(3)});
-    }
-
-    DEVICE void flush(uint32_t buffer, int first_chunk) const {
-        int thread = threadIdx.x % WARPGROUP, piece = thread % PIECES;
-#pragma unroll
-        for (int first = 0; first < ROUND * CHUNK; first += WARPGROUP / PIECES) {
-            int staged = first + thread / PIECES, token = first_chunk * CHUNK + staged;
-            if (token < t.tokens && chunks >> token / CHUNK & 1 && column + 8 * piece < p.n)
-                *(uint4 *)((uint16_t *)p.out + origin + token * row_stride + 8 * piece) =
-                    load_shared128(buffer + staged_at(staged, piece));
-        }
+        return {pair(0), pair(1), pair(2), pair(3)};
     }
 
     // A thread holds single columns, so aligned 16-bit output is transposed through the warpgroup's
-    // buffer, a round of chunks at a time, and leaves in whole lines.
+    // buffer, a round of chunks at a time, and leaves in whole lines. The code runs once per tile
+    // from a cold instruction cache, so it has few branches.
+    template <bool GATED>
+    DEVICE void store_lines(uint32_t buffer) const {
+        constexpr int LINES = WARPGROUP / PIECES; // that the warpgroup stores at once
+        int thread = threadIdx.x % WARPGROUP, piece = thread % PIECES, line = thread / PIECES;
+        uint32_t stage_at =
+            buffer + staged_at(lane_index() % CHUNK, warp % 4 * ACCS + lane_index() / CHUNK % ACCS);
+        uint32_t line_at = buffer + staged_at(line, piece), mine = chunks >> line / CHUNK;
+        int lines = column + 8 * piece < p.n ? t.tokens - line : 0;
+        uint16_t *to = (uint16_t *)p.out + origin + line * row_stride + 8 * piece;
+        asm volatile("" : "+r"(stage_at), "+r"(line_at));
+#pragma unroll
+        for (int first = 0; first < CHUNKS; first += ROUND) {
+            if (!(chunks >> first))
+                return;
+            uint4 matrices[ROUND];
+#pragma unroll
+            for (int i = 0; i < ROUND; i++)
+                matrices[i] =
+                    first + i < CHUNKS ? matrices_of(GATED, (first + i) % CHUNKS) : uint4{};
+            named_sync(1 + warp / 4, WARPGROUP);
+#pragma unroll
+            for (int i = 0; i < ROUND && first + i < CHUNKS; i++)
+                store_matrices<true>(stage_at + i * CHUNK * LINE_BYTES, matrices[i]);
+            named_sync(1 + warp / 4, WARPGROUP);
+#pragma unroll
+            for (int at = 0; at < ROUND * CHUNK; at += LINES, to += LINES * row_stride)
+                store_global128_if(first * CHUNK + at < lines && mine >> (first + at / CHUNK) & 1,
+                                   to, load_shared128(line_at + at * LINE_BYTES));
+        }
+    }
+
     DEVICE void store(uint32_t buffer) {
-        int barrier = 1 + warp / 4;
         // Or the compiler lifts the rows' offsets and the gate out of the loops around this call.
         asm volatile("" : "+l"(row_stride), "+f"(scales.of_half[0]), "+f"(scales.of_half[1]));
         load_bias();
+        if (p.out_by_16_bytes)
+            return p.gated ? store_lines<true>(buffer) : store_lines<false>(buffer);
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            if (chunk % ROUND == 0 && chunk * CHUNK >= t.tokens)
-                return;
-            if (chunk % ROUND == 0)
-                named_sync(barrier, WARPGROUP);
             if (chunks >> chunk & 1) {
                 float values[ACCS][4];
-                values_of(chunk, values);
-                p.out_by_16_bytes ? stage(buffer, chunk, values) : store_elements(chunk, values);
-            }
-            if ((chunk % ROUND == ROUND - 1 || chunk == CHUNKS - 1) && p.out_by_16_bytes) {
-                named_sync(barrier, WARPGROUP);
-                flush(buffer, chunk - chunk % ROUND);
+                values_of(p.gated, chunk, values);
+                store_elements(chunk, values);
             }
         }
     }

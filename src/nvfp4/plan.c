@@ -19,7 +19,7 @@ static const char *const names[] = {
 };
 const tlf_variant_names tlf_nvfp4_names = {names, TLF_COUNT(names)};
 
-enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16 };
+enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16, DEFAULT_STAGES = 8 };
 
 /* The model's constants, in SM cycles at 1.75 GHz, from timings on an H100. A sum is one token by
  * one weight row. */
@@ -155,7 +155,8 @@ tlf_status tlf_nvfp4_plan_for(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tl
         return TLF_REFUSE("exec.variant asks for more splits or stages than shared memory holds");
     tlf_choice *chosen = &plan->choice;
     if (!chosen->stages)
-        chosen->stages = most_stages(&tlf_nvfp4_variants[chosen->variant]);
+        chosen->stages =
+            (int)tlf_min(most_stages(&tlf_nvfp4_variants[chosen->variant]), DEFAULT_STAGES);
     if (!chosen->band)
         chosen->band = DEFAULT_BAND;
     plan->staged = p->k && (!prepacked || !tlf_present(&p->a) || !tlf_rows_aligned(&p->a));

@@ -171,7 +171,7 @@ struct Gemm {
     }
 
     // A bf16 scale takes five instructions, which counts where there are few tokens to multiply.
-    using Share = RowShare<T, PREPACKED, T::DTYPE == TLF_BF16 && TOKENS <= 96>;
+    using Share = RowShare<T, PREPACKED, T::DTYPE == TLF_BF16 && TOKENS <= 64>;
 
     // A consumer thread's place in the ring. The addresses are stepped, since working them out anew
     // would put several long latencies at the start of every stage.

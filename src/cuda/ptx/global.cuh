@@ -1,0 +1,12 @@
+// Stores to global memory.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+
+// Given a plain assignment of a uint4 through a cast pointer, nvcc may emit four 4-byte stores.
+DEVICE void store_global128_if(bool condition, void *to, uint4 v) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+                 "@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(to),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"((int)condition)
+                 : "memory");
+}
