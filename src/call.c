@@ -32,7 +32,8 @@ static tlf_status resolve_cuda(tlf_call *call, tlf_variant_names gpu_names) {
         call->choice.variant = 0;
         TLF_TRY(tlf_check_choices(call->choice, 0, call->names));
     }
-    return tlf_cuda_gpu(call->exec.device, &call->gpu);
+    TLF_TRY(tlf_cuda_gpu(call->exec.device, &call->gpu));
+    return call->exec.variant ? tlf_check_arch(call->gpu->arch, call->exec.variant) : TLF_OK;
 }
 
 tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, tlf_call *call) {
@@ -83,6 +84,7 @@ tlf_status tlf_call_plan(tlf_call *call, const tlf_planner *planner, void *state
     if (*variant) {
         tlf_choice tuned;
         bool serves = tlf_parse_choice(variant, call->names, TLF_NO_VARIANTS, &tuned) == TLF_OK &&
+                      tlf_arch_runs(call->gpu->arch, variant) &&
                       planner->plan(state, tuned) == TLF_OK;
         call->tuning = serves ? TLF_TUNED : TLF_TUNING_STALE;
     }

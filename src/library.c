@@ -71,7 +71,11 @@ tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_device,
         tlf_device_info device;
         filled.name = gpu_names->names[index - tlf_cpu_names.count];
         filled.backend = TLF_CUDA;
-        filled.available = tlf_cuda_describe(cuda_device, &device) == TLF_OK && device.supported;
+        if (tlf_cuda_describe(cuda_device, &device) == TLF_OK && device.supported) {
+            int arch = 0;
+            TLF_TRY(tlf_choose_arch(device.compute_capability, &arch));
+            filled.available = tlf_arch_runs(arch, filled.name);
+        }
     }
     return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_variant_info, available), &filled,
                           sizeof filled);

@@ -54,7 +54,7 @@ tlf_status tlf_cuda_describe(int device, tlf_device_info *info) {
     for (int i = 0; result == CUDA_SUCCESS && i < TLF_COUNT(attributes); i++)
         result = tlf_driver.device_attribute(attributes[i].value, attributes[i].which, handle);
     info->compute_capability = major * 10 + minor;
-    info->supported = info->compute_capability == 90;
+    info->supported = info->compute_capability >= 80;
     info->memory_bytes = (int64_t)memory;
     info->cache_bytes = cache;
     info->memory_bytes_per_second = (int64_t)memory_khz * 1000 * 2 * (bus_bits / 8);
@@ -66,7 +66,6 @@ static tlf_status count_clusters(tlf_gpu *gpu) {
     tlf_cuda_scope scope;
     TLF_TRY(tlf_cuda_enter(gpu, NULL, &scope));
     tlf_status status = TLF_OK;
-    gpu->clusters[1] = gpu->sms;
     for (int size = 2; status == TLF_OK && size <= TLF_MAX_CLUSTER; size++) {
         tlf_grid grid = {size, 32, size, TLF_SM90_SHARED_BYTES};
         status = tlf_cuda_active_clusters(&scope, &probe, grid, &gpu->clusters[size]);
@@ -78,18 +77,27 @@ static tlf_status open_device(int device) {
     tlf_device_info info;
     TLF_TRY(tlf_cuda_describe(device, &info));
     if (!info.supported)
-        return TLF_REFUSE("device %d (%s) has compute capability %d.%d; the kernels need 9.0, as "
-                          "in an H100 or H200",
+        return TLF_REFUSE("device %d (%s) has compute capability %d.%d; the kernels need 8.0 or "
+                          "later, as in an A100, an L4 or an H100",
                           device, info.name, info.compute_capability / 10,
                           info.compute_capability % 10);
+    tlf_gpu *gpu = &devices[device].gpu;
+    *gpu = (tlf_gpu){.ordinal = device,
+                     .sms = info.processors,
+                     .l2_bytes = info.cache_bytes,
+                     .clusters[1] = info.processors};
+    TLF_TRY(tlf_choose_arch(info.compute_capability, &gpu->arch));
     CUdevice handle = 0;
     TLF_TRY(find_device(device, &handle));
+    TLF_TRY(tlf_driver_status(tlf_driver.device_attribute(
+                                  &gpu->sm_shared_bytes,
+                                  CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, handle),
+                              "describing the device"));
     if (!devices[device].context)
         TLF_TRY(tlf_driver_status(tlf_driver.context_retain(&devices[device].context, handle),
                                   "opening the device"));
-    devices[device].gpu =
-        (tlf_gpu){.ordinal = device, .sms = info.processors, .l2_bytes = info.cache_bytes};
-    TLF_TRY(count_clusters(&devices[device].gpu));
+    if (gpu->arch == TLF_SM90)
+        TLF_TRY(count_clusters(gpu));
     devices[device].open = true;
     return TLF_OK;
 }
@@ -110,7 +118,7 @@ tlf_status tlf_cuda_gpu(int device, const tlf_gpu **gpu) {
 tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scope) {
     CUcontext current = NULL, wanted = devices[gpu->ordinal].context;
     TLF_TRY(tlf_driver_status(tlf_driver.context_current(&current), "reading the context"));
-    *scope = (tlf_cuda_scope){gpu->ordinal, stream, current != wanted};
+    *scope = (tlf_cuda_scope){gpu->ordinal, stream, current != wanted, gpu->arch};
     return scope->pushed ? tlf_driver_status(tlf_driver.context_push(wanted), "setting the context")
                          : TLF_OK;
 }

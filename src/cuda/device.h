@@ -2,21 +2,26 @@
 #ifndef TLF_CUDA_DEVICE_H
 #define TLF_CUDA_DEVICE_H
 
-#include "core/status.h"
+#include "core/arch.h"
 
 #include <stdbool.h>
 
 enum {
-    TLF_MAX_CLUSTER = 8,              /* the largest size that every sm_90 device runs */
-    TLF_SM90_SHARED_BYTES = 227 << 10 /* the most that one thread block can have */
+    TLF_MAX_CLUSTER = 8,                /* the largest size that every sm_90 device runs */
+    TLF_SM90_SHARED_BYTES = 227 << 10,  /* the most that one thread block can have */
+    TLF_SM80_SHARED_BYTES = 99 << 10,   /* the same, on the smallest GPUs from sm_80 on */
+    TLF_RESERVED_SHARED_BYTES = 1 << 10 /* what each block takes of its SM's beside its own */
 };
 
 typedef struct tlf_gpu {
     int ordinal;
+    int arch; /* the family that planners choose from: TLF_SM80 or TLF_SM90 */
     int sms;
+    int sm_shared_bytes; /* for all the blocks on one SM */
     int64_t l2_bytes;
     /* clusters[c]: how many clusters of c blocks run at once, at one block per SM. It is under
-     * sms / c, because a cluster cannot span the chip's unequal groups of SMs. */
+     * sms / c, because a cluster cannot span the chip's unequal groups of SMs. With TLF_SM80
+     * it is 0 for c > 1. */
     int clusters[TLF_MAX_CLUSTER + 1];
 } tlf_gpu;
 
@@ -31,6 +36,7 @@ typedef struct tlf_cuda_scope {
     int device;
     void *stream;
     bool pushed;
+    int arch;
 } tlf_cuda_scope;
 
 tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scope);

@@ -7,6 +7,8 @@
 /* Machine code runs on any driver of its toolkit's major version. */
 enum { OLDEST_DRIVER = CUDA_VERSION / 1000 * 1000 };
 
+#define REBUILD "rebuild with the GPU's compute capability in TILEFISH_EXTRA_ARCHS, such as 120"
+
 tlf_driver_table tlf_driver;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -21,6 +23,19 @@ static const char *explain(CUresult result) {
 tlf_status tlf_driver_status(CUresult result, const char *doing) {
     if (result == CUDA_SUCCESS)
         return TLF_OK;
+    /* The driver compiles PTX lazily, so any step from loading to launching may report these. */
+    if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+        return TLF_FAIL(TLF_NO_DEVICE,
+                        "the NVIDIA driver supports CUDA %d.%d, and needs %d.%d to compile this "
+                        "build's PTX for the GPU: update the driver, or " REBUILD,
+                        tlf_driver.version / 1000, tlf_driver.version % 1000 / 10,
+                        CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+    if (result == CUDA_ERROR_JIT_COMPILER_NOT_FOUND ||
+        result == CUDA_ERROR_JIT_COMPILATION_DISABLED)
+        return TLF_FAIL(
+            TLF_NO_DEVICE,
+            "the NVIDIA driver cannot compile this build's PTX for the GPU (%s): " REBUILD,
+            explain(result));
     return TLF_FAIL(result == CUDA_ERROR_OUT_OF_MEMORY ? TLF_OUT_OF_MEMORY : TLF_DRIVER_ERROR,
                     "%s failed with CUDA error %d: %s", doing, (int)result, explain(result));
 }

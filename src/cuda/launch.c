@@ -32,8 +32,9 @@ static CUresult load(tlf_kernel *kernel, int device, bool dynamic_shared) {
     result = tlf_driver.device_get(&id, device);
     if (result != CUDA_SUCCESS)
         return result;
-    return tlf_driver.kernel_set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                           TLF_SM90_SHARED_BYTES, handle, id);
+    int most = kernel->image->portable ? TLF_SM80_SHARED_BYTES : TLF_SM90_SHARED_BYTES;
+    return tlf_driver.kernel_set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most,
+                                           handle, id);
 }
 
 tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid) {
@@ -72,9 +73,10 @@ tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_
     TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
     CUlaunchAttribute attributes[2];
     CUlaunchConfig config = configure(scope, grid, attributes);
-    attributes[config.numAttrs++] =
-        (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                            .value.programmaticStreamSerializationAllowed = 1};
+    if (scope->arch == TLF_SM90 && kernel->image->hopper)
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                .value.programmaticStreamSerializationAllowed = 1};
     void *arguments[] = {(void *)params};
     return tlf_driver_status(tlf_driver.launch(&config, kernel->handle, arguments, NULL),
                              kernel->name);

@@ -8,6 +8,8 @@
 /* A fatbin, defined by tilefish_image() in an images.cmake and loaded on first use. */
 typedef struct tlf_image {
     const unsigned char *fatbin;
+    bool hopper;   /* whether it holds sm_90a code */
+    bool portable; /* whether it holds code for sm_80 and later */
     void *library;
 } tlf_image;
 
@@ -38,8 +40,8 @@ typedef struct tlf_grid {
  * so that it fails before it writes. */
 tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid);
 
-/* The kernel may start before the one ahead of it in the stream has ended. It must call
- * wait_for_prior_grid() before it touches global memory. */
+/* A kernel with sm_90a code may start before the one ahead of it in the stream has ended. It must
+ * call wait_for_prior_grid() before it touches global memory. */
 tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
                            const void *params);
 

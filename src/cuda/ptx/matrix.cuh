@@ -20,6 +20,7 @@ DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
                      : "memory");
 }
 
+// Hopper only.
 template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t address, uint4 m) {
     if constexpr (TRANSPOSE)

@@ -36,7 +36,12 @@ struct bf16 {
     static DEVICE float widen(uint16_t bits) { return __uint_as_float((uint32_t)bits << 16); }
     static DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
         uint32_t product;
+#if TLF_HOPPER
         asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+        // Adding -0 changes no product, not even a zero's sign.
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+#endif
         return product;
     }
 };

@@ -5,6 +5,9 @@
 
 #define DEVICE __device__ __forceinline__
 
+// Whether this is sm_90a code. Portable code keeps to the instructions of sm_80.
+#define TLF_HOPPER (__CUDA_ARCH__ >= 900)
+
 // Defines the kernel `name` from a class with THREADS, BLOCKS_PER_SM and run(params).
 #define TLF_KERNEL(name, Params, ...)                                                              \
     using name##_class = __VA_ARGS__;                                                              \
@@ -34,10 +37,14 @@ DEVICE int warp_index() {
 
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
+#if TLF_HOPPER
     int elected;
     asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
                  : "=r"(elected));
     return elected;
+#else
+    return lane_index() == 0;
+#endif
 }
 
 // The sum of `value` over this lane and those below it.
@@ -61,12 +68,17 @@ DEVICE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Waits until the kernel ahead in the stream has ended and its writes are visible.
+// Waits until the kernel ahead in the stream has ended and its writes are visible. Portable code is
+// never started earlier than that.
 DEVICE void wait_for_prior_grid() {
+#if TLF_HOPPER
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Lets the next kernel in the stream start and run up to its own wait.
 DEVICE void release_next_grid() {
+#if TLF_HOPPER
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }

@@ -11,7 +11,8 @@ static tlf_gpu made_up;
 
 /* Clusters cannot span groups, whose sizes differ. */
 const tlf_gpu *make_up_gpu(void) {
-    made_up = (tlf_gpu){.l2_bytes = between(4, 128) << 20};
+    made_up = (tlf_gpu){
+        .arch = TLF_SM90, .sm_shared_bytes = 228 << 10, .l2_bytes = between(4, 128) << 20};
     for (int groups = ONE_OF(1, 2, 4, 7, 8, 8, 12); groups > 0; groups--) {
         int sms = ONE_OF(10, 14, 16, 18);
         made_up.sms += sms;

@@ -1,0 +1,34 @@
+// Each thread's own asynchronous copies from global to shared memory, awaited in groups.
+// Other threads see a copy once its thread has waited for it and a barrier has followed.
+#pragma once
+
+#include "cuda/ptx/thread.cuh"
+
+// Copies 16 aligned bytes, past L1.
+DEVICE void copy_async(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+                 : "memory");
+}
+
+// Reads only the first `bytes` of the 16, and fills the rest with zeros.
+DEVICE void copy_async_part(uint32_t to, const void *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
+// Where `valid` is false it reads nothing, and writes zeros.
+DEVICE void copy_async(uint32_t to, const void *from, bool valid) {
+    copy_async_part(to, from, valid ? 16 : 0);
+}
+
+// Closes a group, which may be empty.
+DEVICE void async_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most PENDING of this thread's latest groups are still running.
+template <int PENDING>
+DEVICE void async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
