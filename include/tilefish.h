@@ -398,6 +398,38 @@ typedef struct tlf_bsr_matmul_args {
 TLF_API tlf_status tlf_bsr_matmul_query(const tlf_bsr_matmul_args *args, tlf_call_info *info);
 TLF_API tlf_status tlf_bsr_matmul(const tlf_bsr_matmul_args *args);
 
+/* The plan for a b, where both are block-sparse. It holds no values: each product reads those that
+ * the two plans have then, so updates need no new planning. It also keeps both plans alive. They
+ * may be destroyed first, and their memory is then freed with the last product that uses it. */
+typedef struct tlf_bsr_product tlf_bsr_product;
+
+typedef struct tlf_bsr_product_create_args {
+    size_t struct_size;
+    tlf_exec exec; /* on the device of both plans. A variant given here binds the product to it */
+    tlf_bsr *a;
+    tlf_bsr *b; /* of a's type, with as many rows as a has columns, and any block size; may be a */
+} tlf_bsr_product_create_args;
+
+/* Allocates and synchronises, so it cannot be captured. *product is written only on success. */
+TLF_API tlf_status tlf_bsr_product_create(const tlf_bsr_product_create_args *args,
+                                          tlf_bsr_product **product);
+
+/* Waits for the product's device, then frees it. NULL is allowed. */
+TLF_API void tlf_bsr_product_destroy(tlf_bsr_product *product);
+
+/* out = a b, accumulated in fp32. Every element of out is written. It may be row- or column-major
+ * (one stride is 1), with any alignment. Order this call against updates of either plan. */
+typedef struct tlf_bsr_product_matmul_args {
+    size_t struct_size;
+    tlf_exec exec; /* on the product's device. A GPU variant, if given, must be the one planned */
+    const tlf_bsr_product *product;
+    tlf_tensor out; /* [a's rows, b's columns]: fp16, bf16 or fp32 */
+} tlf_bsr_product_matmul_args;
+
+TLF_API tlf_status tlf_bsr_product_matmul_query(const tlf_bsr_product_matmul_args *args,
+                                                tlf_call_info *info);
+TLF_API tlf_status tlf_bsr_product_matmul(const tlf_bsr_product_matmul_args *args);
+
 /* ---------------------------------------------------------------------------------- Tuning */
 
 /* `tilefish tune` writes a file of the fastest variant for each GPU and problem. A CUDA call that

@@ -1,4 +1,4 @@
-"""Block-sparse times dense in fp16, against dense cuBLAS and the two sparse peers.
+"""Block-sparse products in fp16, against dense cuBLAS and the two sparse peers.
 
 Throughput counts only the blocks of the input, whatever a plan stores.
 """
@@ -47,12 +47,21 @@ def pattern(shape: Shape, device: torch.device) -> Tensor:
     return (scores.flatten().argsort().argsort() < grid * per_row).view(grid, grid)
 
 
-class Problem:
-    """A random sparse matrix in both BSR and dense form, a dense operand, and their product."""
+def expected_product(a: Tensor, b: Tensor) -> Expected:
+    rows = sampled_rows(len(a), a.device, count=256)
+    return Expected(a[rows].double() @ b.double(), rows, 0, a.dtype)
+
+
+def dense_calls(a: Tensor, b: Tensor) -> list[Call]:
+    return [partial(torch.mm, *operands) for operands in rotation(a, b)]
+
+
+class SparseMatrix:
+    """A random sparse matrix in both BSR and dense form."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         block, side = shape.block, shape.side
-        stored = pattern(shape, device)
+        stored = self.stored = pattern(shape, device)
         offsets = torch.nn.functional.pad(stored.sum(1).cumsum(0), (1, 0)).int()
         columns = stored.nonzero()[:, 1].int()
         values = torch.randn(len(columns), block, block, dtype=torch.float16, device=device)
@@ -60,10 +69,17 @@ class Problem:
         tiles[stored] = values
         self.sparse = torch.sparse_bsr_tensor(offsets, columns, values, (side, side))
         self.dense = tiles.transpose(1, 2).reshape(side, side)
-        self.b = torch.randn(side, shape.n, dtype=torch.float16, device=device)
+
+
+class Problem(SparseMatrix):
+    """A sparse matrix, a dense operand, and their product."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        super().__init__(shape, device)
+        values = self.sparse.values()
+        self.b = torch.randn(shape.side, shape.n, dtype=torch.float16, device=device)
         self.flops = 2.0 * values.numel() * shape.n
-        rows = sampled_rows(side, device, count=256)
-        self.expected = Expected(self.dense[rows].double() @ self.b.double(), rows, 0, values.dtype)
+        self.expected = expected_product(self.dense, self.b)
         self._sets = set_count(values.nbytes + self.b.nbytes, device)
 
     def our_calls(self, merge: bool = True) -> list[Call]:
@@ -71,9 +87,6 @@ class Problem:
             partial(tilefish.bsr_matmul, tilefish.BlockSparse(self.sparse, merge=merge), b)
             for b in copies(self.b, self._sets)
         ]
-
-    def dense_calls(self) -> list[Call]:
-        return [partial(torch.mm, a, b) for a, b in rotation(self.dense, self.b)]
 
     def triton_calls(self, setting: bsr_peers.TritonSetting) -> list[Call]:
         return [
@@ -94,13 +107,31 @@ def race_dense(shape: Shape, goals: list[Goal], options: Options) -> list[Row]:
     problem = Problem(shape, options.device)
     contenders = [
         Contender(OURS, problem.our_calls, problem.expected),
-        Contender("dense cuBLAS", problem.dense_calls, problem.expected),
+        Contender("dense cuBLAS", partial(dense_calls, problem.dense, problem.b), problem.expected),
     ]
     entries = [Entry("", problem.flops, goals)]
     if shape.block < 64:
         contenders.append(Contender(UNMERGED, partial(problem.our_calls, False), problem.expected))
         entries.append(Entry("merging off", problem.flops, [_over_dense()], UNMERGED))
     return race(options, contenders, entries)
+
+
+def race_both_sparse(shape: Shape, goals: list[Goal], options: Options) -> list[Row]:
+    a, b = (SparseMatrix(shape, options.device) for _ in range(2))
+    products = int((a.stored.sum(0) * b.stored.sum(1)).sum())
+    expected = expected_product(a.dense, b.dense)
+    sets = set_count(a.sparse.values().nbytes + b.sparse.values().nbytes, options.device)
+
+    def our_call() -> Call:
+        left, right = tilefish.BlockSparse(a.sparse), tilefish.BlockSparse(b.sparse)
+        left.plan_with(right)
+        return partial(tilefish.bsr_matmul, left, right)
+
+    contenders = [
+        Contender(OURS, lambda: [our_call() for _ in range(sets)], expected),
+        Contender("dense cuBLAS", partial(dense_calls, a.dense, b.dense), expected),
+    ]
+    return race(options, contenders, [Entry("", 2.0 * products * shape.block**3, goals)])
 
 
 def race_sparse(shape: Shape, options: Options) -> list[Row]:
@@ -139,7 +170,10 @@ CASES = {
 
 
 def dense_jobs() -> Iterator[Job]:
-    return (Job(str(shape), partial(race_dense, shape, goals)) for shape, goals in CASES.items())
+    for shape, goals in CASES.items():
+        yield Job(str(shape), partial(race_dense, shape, goals))
+    both = Shape(128, 0.78, "random")
+    yield Job(f"BSR x BSR, both {both}", partial(race_both_sparse, both, [_over_dense(8, 13)]))
 
 
 def peer_jobs() -> Iterator[Job]:

@@ -1,15 +1,19 @@
-/* Cases for the block-sparse product. Each input set has a plan of its own. */
+/* Cases for the block-sparse products. Each input set has plans of its own. */
+#include "cases/bsr_pattern.h"
 #include "cases/cases.h"
 #include "device.h"
 #include "reference/reference.h"
 
 #define BSR_PARAMS(X)                                                                              \
     X(INT, m, 2048, 0, MAX_SIZE, "rows of the sparse matrix")                                      \
-    X(INT, n, 2048, 0, MAX_SIZE, "columns of the dense one")                                       \
+    X(INT, n, 2048, 0, MAX_SIZE, "columns of the other, b")                                        \
     X(INT, k, 2048, 0, MAX_SIZE, "columns of the sparse matrix")                                   \
     X(INT, block, 128, 1, 1 << 16, "block height")                                                 \
     X(REAL, sparsity, 0.78, 0, 1, "the share of blocks that are absent")                           \
     X(INT, block_width, 0, 0, 1 << 16, "block width; 0 is the height")                             \
+    X(INT, b_block, 0, 0, 1 << 16, "makes b block-sparse too, with this block height")             \
+    X(INT, b_block_width, 0, 0, 1 << 16, "b's block width; 0 is its height")                       \
+    X(REAL, b_sparsity, 0.78, 0, 1, "the share of b's blocks that are absent")                     \
     X(ENUM, pattern, "equal|random|power|2-0-2",                                                   \
       "block rows' lengths; 2-0-2 gives every row those columns")                                  \
     X(BOOL, shuffle, "leave each row's columns unsorted")                                          \
@@ -19,7 +23,7 @@
     X(ENUM, out_dtype, OUT_TYPES, "type of the output")                                            \
     X(ENUM, index, "i32|i64", "type of the indices")                                               \
     X(ENUM, values_order, "row|col", "whether each block is row- or column-major")                 \
-    X(ENUM, b_order, "row|col", "likewise for the dense matrix")                                   \
+    X(ENUM, b_order, "row|col", "likewise for a dense b")                                          \
     X(ENUM, out_order, "row|col", "likewise for the output")                                       \
     X(BOOL, update, "plan with NaN values, then replace them")                                     \
     X(BOOL, no_merge, "forbid the plan to merge blocks")                                           \
@@ -33,192 +37,152 @@ typedef struct {
 #define PARAM_OWNER BsrParams
 static const Param params[] = {BSR_PARAMS(PARAM_ENTRY){0}};
 
-enum { PATTERN_EQUAL, PATTERN_RANDOM, PATTERN_POWER, PATTERN_2_0_2 };
 enum { FAULT_NONE, FAULT_COLUMN, FAULT_OFFSETS };
 
 typedef struct {
-    int64_t width, block_rows, block_cols, blocks;
-    tlf_tensor row_offsets, col_indices;
-    Array *values, *stale_values, *b, *out;
-    tlf_bsr **plans; /* one per set */
+    BsrPattern pattern;
+    Array *values, *stale_values;
+} Sparse;
+
+/* The last two are for a block-sparse b. */
+typedef struct {
+    tlf_bsr *a, *b;
+    tlf_bsr_product *product;
+} Plans;
+
+typedef struct {
+    Sparse a, sparse_b;
+    Array *b; /* dense: for the reference alone, if the library gets sparse_b */
+    Array *out;
+    Plans *plans; /* one per set */
 } BsrState;
 
-/* Lengths that fall as rank^-0.7, scaled so that they sum to `total` once capped at a full row. */
-static void power_law_lengths(const BsrState *s, double total, int64_t *lengths) {
-    double low = 0, high = (double)s->block_cols * (double)s->block_rows;
-    for (int step = 0; step < 40; step++) {
-        double first = (low + high) / 2, sum = 0;
-        for (int64_t row = 0; row < s->block_rows; row++) {
-            lengths[row] = min64(s->block_cols, llround(first * pow((double)row + 1, -0.7)));
-            sum += (double)lengths[row];
-        }
-        *(sum < total ? &low : &high) = first;
-    }
-}
-
-/* How many distinct columns each block row has. */
-static int64_t *draw_lengths(Job *job) {
+static const char *plant_fault(Job *job, const BsrPattern *a) {
     const BsrParams *p = job->params;
-    const BsrState *s = job->state;
-    int64_t *lengths = job_allocate(job, s->block_rows, sizeof *lengths);
-    double mean = (1 - p->sparsity) * (double)s->block_cols;
-    if (p->pattern == PATTERN_POWER) {
-        power_law_lengths(s, mean * (double)s->block_rows, lengths);
-        rng_shuffle(&job->rng, lengths, s->block_rows);
-    }
-    for (int64_t row = 0; row < s->block_rows; row++) {
-        if (p->pattern == PATTERN_EQUAL)
-            lengths[row] = llround(mean);
-        for (int64_t col = 0; p->pattern == PATTERN_RANDOM && col < s->block_cols; col++)
-            lengths[row] += !rng_chance(&job->rng, p->sparsity);
-        if (p->pattern == PATTERN_2_0_2)
-            lengths[row] = 3;
-        if (p->empty_rows && row % 3 == 1)
-            lengths[row] = 0;
-    }
-    return lengths;
-}
-
-/* Writes a row's columns and returns their number, which duplicates can double. */
-static int64_t draw_columns(Job *job, int64_t length, int64_t *columns) {
-    const BsrParams *p = job->params;
-    const BsrState *s = job->state;
-    int64_t count = 0;
-    if (p->pattern == PATTERN_2_0_2) {
-        for (; count < length; count++)
-            columns[count] = count == 1 ? 0 : 2;
-        return count;
-    }
-    for (int64_t col = 0; length > 0; col++) {
-        if (rng_int(&job->rng, 1, s->block_cols - col) > length)
-            continue;
-        length--;
-        columns[count++] = col;
-        if (p->duplicates && rng_chance(&job->rng, 0.3))
-            columns[count++] = col;
-    }
-    if (p->shuffle)
-        rng_shuffle(&job->rng, columns, count);
-    return count;
-}
-
-static tlf_tensor index_vector(Job *job, int64_t count) {
-    const BsrParams *p = job->params;
-    tlf_tensor view = DENSE(p->index ? TLF_I64 : TLF_I32, count);
-    view.data = job_allocate(job, count, (size_t)dtype_size(view.dtype));
-    return view;
-}
-
-static void draw_pattern(Job *job) {
-    BsrState *s = job->state;
-    const int64_t *lengths = draw_lengths(job);
-    int64_t *columns = job_allocate(job, 2 * s->block_cols, sizeof *columns), most = 0;
-    for (int64_t row = 0; row < s->block_rows; row++)
-        most += 2 * lengths[row];
-    s->row_offsets = index_vector(job, s->block_rows + 1);
-    s->col_indices = index_vector(job, most);
-    for (int64_t row = 0; row < s->block_rows; row++) {
-        int64_t count = draw_columns(job, lengths[row], columns);
-        for (int64_t i = 0; i < count; i++)
-            SET(&s->col_indices, (double)columns[i], s->blocks + i);
-        s->blocks += count;
-        SET(&s->row_offsets, (double)s->blocks, row + 1);
-    }
-    s->col_indices.shape[0] = s->blocks;
-}
-
-static const char *plant_fault(Job *job) {
-    const BsrParams *p = job->params;
-    const BsrState *s = job->state;
-    if (s->blocks < 4 || s->block_rows < 3)
+    if (a->blocks < 4 || a->block_rows < 3)
         return "--fault needs at least 3 block rows and 4 blocks";
     if (p->fault == FAULT_COLUMN) {
-        SET(&s->col_indices, (double)s->block_cols, 3);
+        SET(&a->col_indices, (double)a->block_cols, 3);
         job->refusal = "col_indices[3]";
     } else {
-        SET(&s->row_offsets, GET(&s->row_offsets, 1) - 1, 2);
+        SET(&a->row_offsets, GET(&a->row_offsets, 1) - 1, 2);
         job->refusal = "row_offsets[2]";
     }
     return NULL;
 }
 
+static const char *describe_sparse(Job *job, BsrPattern shape, Sparse *m) {
+    const BsrParams *p = job->params;
+    shape.width = shape.width ? shape.width : shape.height;
+    shape.kind = p->pattern;
+    shape.shuffle = p->shuffle;
+    shape.duplicates = p->duplicates;
+    shape.empty_rows = p->empty_rows;
+    shape.index_dtype = p->index ? TLF_I64 : TLF_I32;
+    const char *problem = pattern_draw(job, &shape);
+    m->pattern = shape;
+    tlf_tensor values = view_layout(listed_dtype(p->dtype), p->values_order ? "021" : NULL, p->pad,
+                                    SHAPE(shape.blocks, shape.height, shape.width));
+    m->values = job_array(job, "values", ROLE_SOURCE, values, p->shift);
+    if (p->update)
+        m->stale_values = job_array(job, "values", ROLE_SOURCE, values, 0);
+    return problem;
+}
+
 static const char *describe(Job *job) {
     const BsrParams *p = job->params;
     BsrState *s = job->state;
-    s->width = p->block_width ? p->block_width : p->block;
-    s->block_rows = ceil_div(p->m, p->block);
-    s->block_cols = ceil_div(p->k, s->width);
-    if (p->pattern == PATTERN_2_0_2 && s->block_cols < 3)
-        return "--pattern 2-0-2 needs at least 3 block columns";
-    if (s->block_rows * s->block_cols > 1 << 30)
-        return "the matrix has room for over 2^30 blocks; use a larger --block";
-    draw_pattern(job);
+    BsrPattern a = {p->m, p->k, p->block, p->block_width, .sparsity = p->sparsity};
+    BsrPattern b = {p->k, p->n, p->b_block, p->b_block_width, .sparsity = p->b_sparsity};
+    const char *problem = describe_sparse(job, a, &s->a);
+    if (!problem && p->b_block)
+        problem = describe_sparse(job, b, &s->sparse_b);
+    if (problem)
+        return problem;
 
     int dtype = listed_dtype(p->dtype), out_dtype = p->out_dtype ? (int)p->out_dtype : dtype;
-    tlf_tensor values = view_layout(dtype, p->values_order ? "021" : NULL, p->pad,
-                                    SHAPE(s->blocks, p->block, s->width));
-    tlf_tensor b = view_layout(dtype, p->b_order ? "10" : NULL, p->pad, SHAPE(p->k, p->n));
+    tlf_tensor dense = view_layout(dtype, p->b_order ? "10" : NULL, p->pad, SHAPE(p->k, p->n));
     tlf_tensor out =
         view_layout(out_dtype, p->out_order ? "10" : NULL, p->out_pad, SHAPE(p->m, p->n));
-    s->values = job_array(job, "values", ROLE_SOURCE, values, p->shift);
-    if (p->update)
-        s->stale_values = job_array(job, "values", ROLE_SOURCE, values, 0);
-    s->b = job_array(job, "b", ROLE_INPUT, b, p->shift);
+    s->b = job_array(job, "b", p->b_block ? ROLE_HOST : ROLE_INPUT, dense, p->shift);
     s->out = job_array(job, "out", ROLE_OUTPUT, out, p->out_shift);
-    return p->fault ? plant_fault(job) : NULL;
+    return p->fault ? plant_fault(job, &s->a.pattern) : NULL;
 }
 
-/* Plants NaN where blocks overhang the matrix, and counts the work in the rest. */
-static void visit_blocks(Job *job) {
+/* Where blocks overhang the matrix, they hold NaN. */
+static const BsrBlock *fill_sparse(Job *job, const Sparse *m) {
+    const BsrPattern *p = &m->pattern;
+    int dtype = m->values->host.dtype;
+    Palette palette;
+    palette_normal(&palette, dtype, 0, 1);
+    /* A plan may add duplicates in the 16-bit type. Coarse values keep those sums exact. */
+    for (int i = 0; (p->duplicates || p->kind == PATTERN_2_0_2) && i < PALETTE_SIZE; i++)
+        palette.bits[i] = encode(dtype, round(16 * normal_sample(i)) / 16);
+    view_fill(m->values->host, &palette, &job->rng);
+    if (m->stale_values)
+        view_fill_bytes(m->stale_values->host, NAN_BYTE);
+    const BsrBlock *blocks = pattern_blocks(job, p);
+    for (int64_t i = 0; i < p->blocks; i++) {
+        tlf_tensor values = view_select(m->values->host, i);
+        if (blocks[i].height < p->height)
+            view_fill_bytes(view_slice(values, 0, blocks[i].height, p->height), NAN_BYTE);
+        if (blocks[i].width < p->width)
+            view_fill_bytes(view_slice(values, 1, blocks[i].width, p->width), NAN_BYTE);
+    }
+    return blocks;
+}
+
+/* Fills b in its dense form, and counts the elements that it stores in each row. */
+static void fill_b(Job *job, int64_t *stored) {
     const BsrParams *p = job->params;
     const BsrState *s = job->state;
-    bool *used = job_allocate(job, s->block_cols, sizeof *used);
-    double stored = 0, b_rows = 0;
-    for (int64_t row = 0, block = 0; row < s->block_rows; row++) {
-        for (; block < (int64_t)GET(&s->row_offsets, row + 1); block++) {
-            int64_t col = (int64_t)GET(&s->col_indices, block);
-            int64_t height = min64(p->block, p->m - row * p->block);
-            int64_t width = min64(s->width, p->k - col * s->width);
-            tlf_tensor values = view_select(s->values->host, block);
-            if (height < p->block)
-                view_fill_bytes(view_slice(values, 0, height, p->block), NAN_BYTE);
-            if (width < s->width)
-                view_fill_bytes(view_slice(values, 1, width, s->width), NAN_BYTE);
-            stored += (double)(height * width);
-            b_rows += used[col] ? 0 : (double)width;
-            used[col] = true;
+    const tlf_tensor *b = &s->b->host;
+    if (!p->b_block) {
+        view_fill_normal(*b, 1, &job->rng);
+        for (int64_t k = 0; k < p->k; k++)
+            stored[k] = p->n;
+        return;
+    }
+    const BsrBlock *blocks = fill_sparse(job, &s->sparse_b);
+    view_fill_bytes(*b, 0);
+    for (int64_t i = 0; i < s->sparse_b.pattern.blocks; i++) {
+        for (int64_t y = 0, k = blocks[i].row; y < blocks[i].height; y++, k++) {
+            stored[k] += blocks[i].width;
+            for (int64_t x = 0, n = blocks[i].col; x < blocks[i].width; x++, n++)
+                SET(b, GET(b, k, n) + GET(&s->sparse_b.values->host, i, y, x), k, n);
         }
     }
-    job->flops = 2 * stored * (double)p->n;
-    job->bytes_read = 2 * (stored + b_rows * (double)p->n);
-    job->bytes_written = (double)(p->m * p->n * dtype_size(s->out->host.dtype));
 }
 
+/* The work is what the given blocks require. */
 static void fill(Job *job) {
     const BsrParams *p = job->params;
     const BsrState *s = job->state;
-    int dtype = listed_dtype(p->dtype);
-    Palette palette;
-    palette_normal(&palette, dtype, 0, 1);
-    view_fill(s->b->host, &palette, &job->rng);
-    /* A plan may add duplicates in the 16-bit type. Coarse values keep those sums exact. */
-    for (int i = 0; (p->duplicates || p->pattern == PATTERN_2_0_2) && i < PALETTE_SIZE; i++)
-        palette.bits[i] = encode(dtype, round(16 * normal_sample(i)) / 16);
-    view_fill(s->values->host, &palette, &job->rng);
-    if (s->stale_values)
-        view_fill_bytes(s->stale_values->host, NAN_BYTE);
-    visit_blocks(job);
+    int64_t *in_a = job_allocate(job, p->k, sizeof *in_a); /* elements stored at each k */
+    int64_t *in_b = job_allocate(job, p->k, sizeof *in_b);
+    fill_b(job, in_b);
+    const BsrBlock *blocks = fill_sparse(job, &s->a);
+    for (int64_t i = 0; i < s->a.pattern.blocks; i++)
+        for (int64_t x = 0; x < blocks[i].width; x++)
+            in_a[blocks[i].col + x] += blocks[i].height;
+    job->flops = job->bytes_read = 0;
+    for (int64_t k = 0; k < p->k; k++) {
+        job->flops += 2 * (double)in_a[k] * (double)in_b[k];
+        job->bytes_read += in_a[k] && in_b[k] ? 2 * (double)(in_a[k] + in_b[k]) : 0;
+    }
+    job->bytes_written = (double)(p->m * p->n * dtype_size(s->out->host.dtype));
 }
 
-static tlf_bsr_create_args create_args(const Job *job, const Array *values, int set) {
+/* With two sparse matrices, the variant is their product's. */
+static tlf_bsr_create_args create_args(const Job *job, const BsrPattern *pattern,
+                                       const Array *values, int set) {
     const BsrParams *p = job->params;
-    const BsrState *s = job->state;
     return (tlf_bsr_create_args){.struct_size = sizeof(tlf_bsr_create_args),
-                                 .exec = job->exec,
-                                 .rows = p->m,
-                                 .cols = p->k,
-                                 .row_offsets = s->row_offsets,
-                                 .col_indices = s->col_indices,
+                                 .exec = p->b_block ? device.exec : job->exec,
+                                 .rows = pattern->rows,
+                                 .cols = pattern->cols,
+                                 .row_offsets = pattern->row_offsets,
+                                 .col_indices = pattern->col_indices,
                                  .values = array_tensor(values, set),
                                  .no_merge = (int32_t)p->no_merge};
 }
@@ -227,49 +191,65 @@ static void expect(Job *job) {
     const BsrParams *p = job->params;
     const BsrState *s = job->state;
     int64_t count;
-    double row_cost = job->flops / 2 / (double)max64(p->m, 1) + 100 * (double)p->n;
-    const int64_t *rows = job_sample_rows(job, p->m, row_cost, &count);
+    double row_length = (double)view_elements(&s->a.values->host) / (double)max64(p->m, 1);
+    const int64_t *rows = job_sample_rows(job, p->m, (row_length + 100) * (double)p->n, &count);
     Expectation *e = job_expect(job, s->out, count, p->n);
     for (int64_t i = 0; i < count; i++)
         e->first[i] = rows[i] * p->n;
-    tlf_bsr_create_args a = create_args(job, s->values, HOST_SET);
+    tlf_bsr_create_args a = create_args(job, &s->a.pattern, s->a.values, HOST_SET);
     bsr_reference(&a, &s->b->host, s->out->host.dtype, rows, count, e->want, e->tolerance);
 }
 
-static tlf_bsr_matmul_args matmul_args(const Job *job, const tlf_bsr *plan, int set) {
+static tlf_status plan_matrix(const Job *job, const Sparse *m, tlf_bsr **plan) {
+    tlf_bsr_create_args args =
+        create_args(job, &m->pattern, m->stale_values ? m->stale_values : m->values, 0);
+    return tlf_bsr_create(&args, plan);
+}
+
+static tlf_status make_plans(const Job *job, Plans *plans) {
     const BsrState *s = job->state;
-    return (tlf_bsr_matmul_args){.struct_size = sizeof(tlf_bsr_matmul_args),
-                                 .exec = job->exec,
-                                 .a = plan,
-                                 .b = array_tensor(s->b, set),
-                                 .out = array_tensor(s->out, set)};
+    tlf_status status = plan_matrix(job, &s->a, &plans->a);
+    if (status != TLF_OK || !s->sparse_b.values)
+        return status;
+    status = plan_matrix(job, &s->sparse_b, &plans->b);
+    tlf_bsr_product_create_args args = {sizeof args, job->exec, plans->a, plans->b};
+    return status == TLF_OK ? tlf_bsr_product_create(&args, &plans->product) : status;
+}
+
+static tlf_status replace_stale_values(const Sparse *m, tlf_bsr *plan) {
+    if (!m->stale_values)
+        return TLF_OK;
+    return tlf_bsr_update(&(tlf_bsr_update_args){sizeof(tlf_bsr_update_args), device.exec, plan,
+                                                 array_tensor(m->values, 0)});
+}
+
+static void destroy_plans(Plans *plans) {
+    tlf_bsr_destroy(plans->a);
+    tlf_bsr_destroy(plans->b);
+    tlf_bsr_product_destroy(plans->product);
+    *plans = (Plans){0};
+}
+
+/* With `info`, this is the query. */
+static tlf_status multiply(const Job *job, const Plans *plans, int set, tlf_call_info *info) {
+    const BsrState *s = job->state;
+    tlf_tensor out = array_tensor(s->out, set);
+    if (plans->product) {
+        tlf_bsr_product_matmul_args args = {sizeof args, job->exec, plans->product, out};
+        return info ? tlf_bsr_product_matmul_query(&args, info) : tlf_bsr_product_matmul(&args);
+    }
+    tlf_bsr_matmul_args args = {sizeof args, job->exec, plans->a, array_tensor(s->b, set), out};
+    return info ? tlf_bsr_matmul_query(&args, info) : tlf_bsr_matmul(&args);
 }
 
 /* Only a plan can be asked, so this makes one from values that are not there yet. */
 static tlf_status query(Job *job, tlf_call_info *info) {
-    const BsrState *s = job->state;
-    tlf_bsr *plan = NULL;
-    tlf_bsr_create_args create = create_args(job, s->values, 0);
-    tlf_status status = tlf_bsr_create(&create, &plan);
-    if (status != TLF_OK)
-        return status;
-    tlf_bsr_matmul_args args = matmul_args(job, plan, 0);
-    status = tlf_bsr_matmul_query(&args, info);
-    tlf_bsr_destroy(plan);
+    Plans plans = {0};
+    tlf_status status = make_plans(job, &plans);
+    if (status == TLF_OK)
+        status = multiply(job, &plans, 0, info);
+    destroy_plans(&plans);
     return status;
-}
-
-static tlf_status make_plan(const Job *job, tlf_bsr **plan) {
-    const BsrState *s = job->state;
-    tlf_bsr_create_args create = create_args(job, s->stale_values ? s->stale_values : s->values, 0);
-    tlf_status status = tlf_bsr_create(&create, plan);
-    if (status != TLF_OK || !s->stale_values)
-        return status;
-    tlf_bsr_update_args update = {.struct_size = sizeof update,
-                                  .exec = device.exec,
-                                  .plan = *plan,
-                                  .values = array_tensor(s->values, 0)};
-    return tlf_bsr_update(&update);
 }
 
 static tlf_status open_plans(Job *job) {
@@ -277,23 +257,25 @@ static tlf_status open_plans(Job *job) {
     if (!s->plans)
         s->plans = job_allocate(job, job->sets, sizeof *s->plans);
     tlf_status status = TLF_OK;
-    for (int set = 0; set < job->sets && status == TLF_OK; set++)
-        status = make_plan(job, &s->plans[set]);
+    for (Plans *plans = s->plans; plans < s->plans + job->sets && status == TLF_OK; plans++) {
+        status = make_plans(job, plans);
+        if (status == TLF_OK)
+            status = replace_stale_values(&s->a, plans->a);
+        if (status == TLF_OK)
+            status = replace_stale_values(&s->sparse_b, plans->b);
+    }
     return status;
 }
 
 static void close_plans(Job *job) {
     BsrState *s = job->state;
-    for (int set = 0; set < job->sets; set++) {
-        tlf_bsr_destroy(s->plans[set]);
-        s->plans[set] = NULL;
-    }
+    for (int set = 0; set < job->sets; set++)
+        destroy_plans(&s->plans[set]);
 }
 
 static tlf_status run(Job *job, int set) {
     const BsrState *s = job->state;
-    tlf_bsr_matmul_args args = matmul_args(job, s->plans[set], set);
-    return tlf_bsr_matmul(&args);
+    return multiply(job, &s->plans[set], set, NULL);
 }
 
 static int64_t draw_side(Size size, Rng *rng) {
@@ -337,6 +319,11 @@ static void draw(void *params, Size size, Rng *rng) {
     p->block = draw_side(size, rng);
     p->block_width = rng_chance(rng, 0.4) ? draw_side(size, rng) : 0;
     draw_shape(p, size, p->block_width ? p->block_width : p->block, rng);
+    if (size == SIZE_SMALL && rng_chance(rng, 0.3)) {
+        p->b_block = draw_side(size, rng);
+        p->b_block_width = rng_chance(rng, 0.4) ? draw_side(size, rng) : 0;
+        p->b_sparsity = RNG_PICK(rng, 0, 0.3, 0.5, 0.78);
+    }
     p->pattern = rng_int(rng, PATTERN_EQUAL, PATTERN_POWER);
     p->shuffle = rng_chance(rng, 0.4);
     p->duplicates = rng_chance(rng, 0.25);
@@ -355,6 +342,8 @@ static void draw(void *params, Size size, Rng *rng) {
 static void draw_choice(Text *variant, Rng *rng) {
     if (rng_chance(rng, 2.0 / 3))
         text_add(variant, ",cluster=%g", RNG_PICK(rng, 1, 2));
+    if (rng_chance(rng, 0.3))
+        text_add(variant, ",band=%g", RNG_PICK(rng, 1, 3));
 }
 
 static const char *const fixed[] = {
@@ -372,12 +361,22 @@ static const char *const fixed[] = {
     "--m 37 --k 29 --n 5 --block 1 --sparsity 0.8",
     "--m 64 --k 0 --n 8 --block 16",
     "--m 64 --k 64 --n 0 --block 16",
+    "--m 384 --k 512 --n 384 --block 128 --sparsity 0.5 --b-block 128 --b-sparsity 0.5 --update",
+    "--m 512 --k 960 --n 640 --block 256 --block-width 32 --b-block 32 --b-block-width 128",
+    "--m 300 --k 200 --n 130 --block 16 --b-block 32 --no-merge --out-order col --update",
+    "--m 37 --k 29 --n 5 --block 1 --b-block 3 --b-sparsity 0.5 --out-dtype f32",
+    "--m 128 --k 256 --n 128 --block 64 --b-block 64 --b-sparsity 1",
+    "--m 64 --k 0 --n 8 --block 16 --b-block 16",
+    "--m 64 --k 64 --n 0 --block 16 --b-block 16",
+    /* Each multiprocessor gets several tiles, some of them empty; and then one long tile. */
+    "--m 3072 --k 1024 --n 3072 --block 128 --sparsity 0.6 --b-block 128 --b-sparsity 0.6",
+    "--m 128 --k 6400 --n 128 --block 64 --sparsity 0.1 --b-block 64 --b-sparsity 0.1",
     NULL,
 };
 
 const Operator bsr_operator = {
     .name = "bsr",
-    .summary = "block-sparse times dense",
+    .summary = "block-sparse times dense or block-sparse",
     .library_operator = TLF_OP_BSR_MATMUL,
     .params = params,
     .shape_params = 5,

@@ -24,6 +24,7 @@ ENTRY(nvfp4_dequantize);
 ENTRY(nvfp4_repack);
 ENTRY(bsr_update);
 ENTRY_WITH_WORKSPACE(bsr_matmul);
+ENTRY_WITH_WORKSPACE(bsr_product_matmul);
 
 #define FUNCTION(name)                                                                             \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *arg, Py_ssize_t count)
@@ -237,9 +238,10 @@ static PyObject *nvfp4_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ----------------------------------------------------------------------------- Block-sparse */
 
-/* What a plan's capsule points to. */
+/* What a capsule points to: a matrix's plan or a product's. */
 typedef struct plan {
     tlf_bsr *bsr;
+    tlf_bsr_product *product;
     int32_t backend;
     int32_t device;
 } plan;
@@ -250,42 +252,56 @@ static void free_plan(PyObject *capsule) {
     plan *p = PyCapsule_GetPointer(capsule, plan_capsule);
     PyThreadState *thread = PyEval_SaveThread();
     tlf_bsr_destroy(p->bsr);
+    tlf_bsr_product_destroy(p->product);
     PyEval_RestoreThread(thread);
     PyMem_Free(p);
 }
 
-static tlf_bsr *read_plan(call *c, PyObject *capsule) {
-    const plan *p = PyCapsule_GetPointer(capsule, plan_capsule);
+static plan read_plan(call *c, PyObject *capsule) {
+    const plan *p = c->failed ? NULL : PyCapsule_GetPointer(capsule, plan_capsule);
     if (!p) {
         c->failed = true;
-        return NULL;
+        return (plan){0};
     }
     call_place(c, "the sparse matrix", p->backend, p->device);
-    return p->bsr;
+    return *p;
+}
+
+/* Returns a capsule of the plan that `run` makes. Its `request` has the fields `exec` and `made`.
+ */
+static PyObject *make_plan(call *c, tlf_status (*run)(const void *), void *request, tlf_exec *exec,
+                           plan **made) {
+    plan *p = *made = c->failed ? NULL : PyMem_Calloc(1, sizeof *p);
+    PyObject *capsule = p ? PyCapsule_New(p, plan_capsule, free_plan) : NULL;
+    if (capsule) {
+        *p = (plan){.backend = c->backend, .device = c->device};
+    } else if (!c->failed) {
+        PyMem_Free(p);
+        PyErr_NoMemory();
+        c->failed = true;
+    }
+    PyObject *done = call_run(c, &(entry){.run = run, .blocks = true}, request, exec);
+    if (!done)
+        Py_CLEAR(capsule);
+    Py_XDECREF(done);
+    return capsule;
 }
 
 typedef struct creation {
     tlf_bsr_create_args args;
-    tlf_bsr **result;
+    plan *made;
 } creation;
 
 static tlf_status run_creation(const void *request) {
     const creation *r = request;
-    return tlf_bsr_create(&r->args, r->result);
+    return tlf_bsr_create(&r->args, &r->made->bsr);
 }
 
 FUNCTION(bsr_create) {
-    static const entry creation_entry = {.run = run_creation, .blocks = true};
     call c;
     if (!call_begin(&c, count, 7))
         return NULL;
-    plan *p = PyMem_Calloc(1, sizeof *p);
-    PyObject *capsule = p ? PyCapsule_New(p, plan_capsule, free_plan) : NULL;
-    if (!capsule) {
-        PyMem_Free(p);
-        return PyErr_NoMemory();
-    }
-    creation r = {.args.struct_size = sizeof r.args, .result = &p->bsr};
+    creation r = {.args.struct_size = sizeof r.args};
     r.args.rows = read_integer(&c, arg[0], "rows");
     r.args.cols = read_integer(&c, arg[1], "cols");
     r.args.row_offsets = read_tensor(&c, arg[2], "row_offsets", CONTIGUOUS | ON_HOST);
@@ -293,13 +309,7 @@ FUNCTION(bsr_create) {
     r.args.values = read_tensor(&c, arg[4], "values", CONTIGUOUS);
     r.args.no_merge = !read_flag(&c, arg[5]);
     r.args.exec = read_exec(&c, arg[6]);
-    p->backend = c.backend;
-    p->device = c.device;
-    PyObject *done = call_run(&c, &creation_entry, &r, &r.args.exec);
-    if (!done)
-        Py_CLEAR(capsule);
-    Py_XDECREF(done);
-    return capsule;
+    return make_plan(&c, run_creation, &r, &r.args.exec, &r.made);
 }
 
 static PyObject *bsr_describe(PyObject *Py_UNUSED(module), PyObject *capsule) {
@@ -320,7 +330,7 @@ FUNCTION(bsr_update) {
     if (!call_begin(&c, count, 3))
         return NULL;
     tlf_bsr_update_args a = {.struct_size = sizeof a};
-    a.plan = read_plan(&c, arg[0]);
+    a.plan = read_plan(&c, arg[0]).bsr;
     a.values = read_tensor(&c, arg[1], "values", CONTIGUOUS);
     a.exec = read_exec(&c, arg[2]);
     return call_run(&c, &bsr_update_entry, &a, &a.exec);
@@ -331,11 +341,43 @@ FUNCTION(bsr_matmul) {
     if (!call_begin(&c, count, 4))
         return NULL;
     tlf_bsr_matmul_args a = {.struct_size = sizeof a};
-    a.a = read_plan(&c, arg[0]);
+    a.a = read_plan(&c, arg[0]).bsr;
     a.b = read_tensor(&c, arg[1], "b", EITHER_MAJOR);
     a.out = read_tensor(&c, arg[2], "out", EITHER_MAJOR | OUTPUT);
     a.exec = read_exec(&c, arg[3]);
     return call_run(&c, &bsr_matmul_entry, &a, &a.exec);
+}
+
+typedef struct product_creation {
+    tlf_bsr_product_create_args args;
+    plan *made;
+} product_creation;
+
+static tlf_status run_product_creation(const void *request) {
+    const product_creation *r = request;
+    return tlf_bsr_product_create(&r->args, &r->made->product);
+}
+
+FUNCTION(bsr_product_create) {
+    call c;
+    if (!call_begin(&c, count, 3))
+        return NULL;
+    product_creation r = {.args.struct_size = sizeof r.args};
+    r.args.a = read_plan(&c, arg[0]).bsr;
+    r.args.b = read_plan(&c, arg[1]).bsr;
+    r.args.exec = read_exec(&c, arg[2]);
+    return make_plan(&c, run_product_creation, &r, &r.args.exec, &r.made);
+}
+
+FUNCTION(bsr_product_matmul) {
+    call c;
+    if (!call_begin(&c, count, 3))
+        return NULL;
+    tlf_bsr_product_matmul_args a = {.struct_size = sizeof a};
+    a.product = read_plan(&c, arg[0]).product;
+    a.out = read_tensor(&c, arg[1], "out", EITHER_MAJOR | OUTPUT);
+    a.exec = read_exec(&c, arg[2]);
+    return call_run(&c, &bsr_product_matmul_entry, &a, &a.exec);
 }
 
 /* ------------------------------------------------------------------------------- The module */
@@ -401,6 +443,8 @@ static PyMethodDef functions[] = {
     {"bsr_describe", bsr_describe, METH_O, NULL},
     FAST(bsr_update),
     FAST(bsr_matmul),
+    FAST(bsr_product_create),
+    FAST(bsr_product_matmul),
     {NULL, NULL, 0, NULL},
 };
 

@@ -3,7 +3,6 @@
  * grid, so the bits do not depend on how the work is shared out. */
 #include "bsr/cpu.h"
 
-#include "cpu/kernels.h"
 #include "cpu/tasks.h"
 
 enum {
@@ -39,13 +38,6 @@ tlf_status tlf_bsr_cpu_gather(const tlf_bsr_gather *gather, int threads) {
     return tlf_cpu_run_tasks(gather_step, gather, gather->step_count, threads, 0);
 }
 
-static tlf_cpu_view view_at(const tlf_bsr_dense *d, int64_t row, int64_t column) {
-    int64_t row_stride = d->column_major ? 1 : d->stride;
-    int64_t col_stride = d->column_major ? d->stride : 1;
-    int64_t offset = (row * row_stride + column * col_stride) * tlf_dtype_bytes(d->dtype);
-    return (tlf_cpu_view){(char *)d->data + offset, d->dtype, row_stride, col_stride};
-}
-
 /* The k of a band's next slice. After its last, this is past the matrix. */
 static int64_t next_k(const task *t, int64_t band) {
     const tlf_bsr *a = t->job->problem->a;
@@ -68,7 +60,7 @@ static tlf_cpu_tile slice_of_b(task *t, int64_t k) {
                          t->columns, t->job->stride};
     unsigned bit = 1u << (k % WINDOW / TLF_BSR_SLICE);
     if (!(t->packed & bit)) {
-        tlf_cpu_view from = view_at(&p->b, k, t->column);
+        tlf_cpu_view from = tlf_bsr_view_at(&p->b, k, t->column);
         t->job->kernels->pack(&from, &tile);
         t->packed |= bit;
     }
@@ -126,7 +118,7 @@ static void run_task(const void *context, int64_t index, void *scratch) {
         tlf_cpu_tile sums = sums_of(&t, band);
         if (!t.bands[band].steps)
             memset(sums.data, 0, (size_t)(sums.rows * sums.stride) * sizeof(float));
-        tlf_cpu_view to = view_at(&j->problem->out, t.bands[band].row, column);
+        tlf_cpu_view to = tlf_bsr_view_at(&j->problem->out, t.bands[band].row, column);
         j->kernels->store(&sums, &to);
     }
 }

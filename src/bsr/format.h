@@ -5,7 +5,10 @@
  * from anywhere along k, and pieces lie in the order in which the steps use them.
  *
  * A band's last step is filled up with absent slices, whose k is past the matrix. With a stack of 1
- * these have pieces of zeros, so that every step is alike. */
+ * these have pieces of zeros, so that every step is alike.
+ *
+ * A piece is a column of cells, each 16 x 16 and contiguous. On the CPU a cell is row-major. On a
+ * GPU it is four row-major matrices of 8 x 8, the upper two first. */
 #ifndef TLF_BSR_FORMAT_H
 #define TLF_BSR_FORMAT_H
 
@@ -17,6 +20,7 @@ enum {
     TLF_BSR_SLICE = 16,
     TLF_BSR_STEP_SLICES = 4,
     TLF_BSR_STEP_DEPTH = TLF_BSR_SLICE * TLF_BSR_STEP_SLICES,
+    TLF_BSR_CELL = TLF_BSR_SLICE * TLF_BSR_SLICE,
     TLF_BSR_MAX_BAND_ROWS = 256,
     TLF_BSR_SPARE_STEPS = 32 /* zeroed ones at the end, since a warp reads 32 at a time */
 };
@@ -33,6 +37,27 @@ typedef struct tlf_bsr_band {
     int32_t steps;
     int32_t row;
 } tlf_bsr_band;
+
+typedef struct tlf_bsr_tile {
+    alignas(16) int32_t first_step;
+    int32_t steps;
+    int32_t row, column; /* of out */
+} tlf_bsr_tile;
+
+/* A step of sparse times sparse: four slices that both matrices have in one tile. B's part of a
+ * slice is the cell named here and the same cell of the pieces that follow, to the tile's width.
+ * A slice that only fills up a tile's last step has a piece of -1 and a cell past B's end. */
+typedef struct tlf_bsr_pair_step {
+    alignas(16) int32_t a_piece[TLF_BSR_STEP_SLICES];
+    int32_t b_cell[TLF_BSR_STEP_SLICES];
+} tlf_bsr_pair_step;
+
+/* One thread block's tiles of sparse times sparse. Their steps follow one another. */
+typedef struct tlf_bsr_list {
+    alignas(16) int32_t first_tile;
+    int32_t end_tile;
+    int32_t first_step, end_step;
+} tlf_bsr_list;
 
 typedef struct tlf_bsr_format {
     int32_t height;

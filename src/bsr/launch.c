@@ -12,6 +12,7 @@ extern tlf_image tlf_image_bsr_passes, tlf_image_bsr_sm90_f16, tlf_image_bsr_sm9
 
 static tlf_kernel gather_kernel = {.image = &tlf_image_bsr_passes, .name = "tlf_bsr_gather_pieces"};
 static tlf_kernel align_kernel = {.image = &tlf_image_bsr_passes, .name = "tlf_bsr_align_lines"};
+static tlf_kernel stage_kernel = {.image = &tlf_image_bsr_passes, .name = "tlf_bsr_stage_cells"};
 
 /* Each variant in fp16 and in bf16. */
 static tlf_kernel kernels[][2] = {
@@ -66,8 +67,15 @@ static tlf_status map_b(const tlf_bsr_dense *b, int columns, const tlf_cuda_scop
     return tlf_cuda_encode_map(scope, &spec, &p->b_map);
 }
 
-static tlf_status map_out(const tlf_bsr_dense *out, const tlf_cuda_scope *scope,
-                          tlf_bsr_params *p) {
+static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_gpu *gpu,
+                               const tlf_cuda_scope *scope, tlf_bsr_params *p) {
+    p->out = out->data;
+    p->out_stride = out->stride;
+    p->rows = (int32_t)(out->column_major ? out->length : out->lines);
+    p->n = (int32_t)(out->column_major ? out->lines : out->length);
+    p->out_dtype = out->dtype;
+    p->out_column_major = out->column_major;
+    p->streams_out = tlf_bsr_crowds_l2(2 * out->lines * out->length, gpu);
     p->out_aligned =
         out->dtype != TLF_F32 && out->length % TLF_BSR_RUN == 0 && tlf_bsr_mappable(out);
     tlf_map_spec spec = {
@@ -85,14 +93,7 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
                              .schedule = plan->schedule,
                              .cluster_log2 = __builtin_ctz((unsigned)plan->choice.cluster),
                              .box = tlf_bsr_box(a->format),
-                             .out = problem->out.data,
-                             .out_stride = problem->out.stride,
-                             .rows = (int32_t)a->rows,
-                             .n = (int32_t)problem->n,
-                             .out_dtype = problem->out.dtype,
-                             .out_column_major = problem->out.column_major,
-                             .streams_a = plan->streams_a,
-                             .streams_out = plan->streams_out};
+                             .streams_a = plan->streams_a};
     tlf_bsr_dense b = problem->b;
     if (plan->workspace_bytes) {
         b.data = workspace;
@@ -100,7 +101,7 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
     }
     if (a->counts.steps)
         TLF_TRY(map_b(&b, tlf_bsr_variants[plan->choice.variant].columns, scope, &params));
-    TLF_TRY(map_out(&problem->out, scope, &params));
+    TLF_TRY(describe_out(&problem->out, a->gpu, scope, &params));
 
     tlf_kernel *kernel = &kernels[plan->choice.variant][a->dtype == TLF_BF16];
     tlf_grid grid = {plan->schedule.clusters * plan->choice.cluster, TLF_BSR_THREADS,
@@ -108,6 +109,60 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
     if (plan->workspace_bytes) {
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
         TLF_TRY(launch_align(&problem->b, &b, scope));
+    }
+    return tlf_cuda_launch(scope, kernel, grid, &params);
+}
+
+/* A line is eight rows of a piece. With pieces as the next dimension, a box lands as matrices of
+ * 8 x 8 that are evenly spaced along both n and k, as wgmma needs. */
+static tlf_status map_pieces(const tlf_bsr_product *product, const uint16_t *pieces,
+                             const tlf_cuda_scope *scope, tlf_bsr_params *p) {
+    enum { LINE_ROWS = 8, LINE = LINE_ROWS * TLF_BSR_SLICE };
+    int64_t height = product->b->format.height;
+    p->box_columns = product->columns;
+    p->b_cells_log2 = __builtin_ctzll((uint64_t)height / TLF_BSR_SLICE);
+    tlf_map_spec spec = {
+        pieces, 2, 0, 3,
+        .dims = {{LINE, 1, LINE},
+                 {product->b_pieces, height * TLF_BSR_SLICE, product->columns / TLF_BSR_SLICE},
+                 {height / LINE_ROWS, LINE, product->box / LINE_ROWS}}};
+    return tlf_cuda_encode_map(scope, &spec, &p->b_map);
+}
+
+static tlf_status launch_stage(const tlf_bsr_product *product, const tlf_cuda_scope *scope,
+                               void *workspace) {
+    enum { BLOCK_CELLS = 4 * TLF_BSR_PASS_THREADS * TLF_BSR_RUN / TLF_BSR_CELL };
+    tlf_bsr_stage_params params = {.a = product->a->pieces,
+                                   .b = product->b->pieces,
+                                   .sources = product->staged_sources,
+                                   .to = workspace,
+                                   .a_count = (int32_t)product->staged_a,
+                                   .count = (int32_t)(product->staged_a + product->staged_b)};
+    return tlf_cuda_launch(scope, &stage_kernel, pass_grid(tlf_ceil_div(params.count, BLOCK_CELLS)),
+                           &params);
+}
+
+tlf_status tlf_bsr_launch_product(const tlf_bsr_product *product, const tlf_bsr_dense *out,
+                                  const tlf_cuda_scope *scope, void *workspace) {
+    const uint16_t *staged = workspace;
+    const uint16_t *b =
+        product->staged_b ? staged + product->staged_a * TLF_BSR_CELL : product->b->pieces;
+    tlf_bsr_params params = {.pieces = product->staged_a ? staged : product->a->pieces,
+                             .lists = product->lists,
+                             .tiles = product->tiles,
+                             .pair_steps = product->steps,
+                             .zeros = product->zeros,
+                             .b_layout = TLF_BSR_B_PIECES,
+                             .box = product->box};
+    if (product->step_count)
+        TLF_TRY(map_pieces(product, b, scope, &params));
+    TLF_TRY(describe_out(out, product->a->gpu, scope, &params));
+
+    tlf_kernel *kernel = &kernels[product->bound.variant][product->a->dtype == TLF_BF16];
+    tlf_grid grid = {(int)product->list_count, TLF_BSR_THREADS, 1, TLF_BSR_SHARED_BYTES};
+    if (tlf_bsr_product_workspace(product)) {
+        TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
+        TLF_TRY(launch_stage(product, scope, workspace));
     }
     return tlf_cuda_launch(scope, kernel, grid, &params);
 }

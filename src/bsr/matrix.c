@@ -3,47 +3,16 @@
 
 #include "bsr/cpu.h"
 #include "bsr/launch.h"
-#include "cuda/memory.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
-enum { PART_ALIGNMENT = 256 };
 enum { PIECES, BANDS, STEPS, STARTS, SOURCES, COLUMNS, PARTS };
-
-typedef struct part {
-    const void *from; /* NULL for the pieces, which are filled later */
-    int64_t bytes;
-    int64_t offset;
-} part;
-
-static tlf_status place_on_cpu(const part *parts, tlf_bsr *a) {
-    a->memory = aligned_alloc(PART_ALIGNMENT, (size_t)a->bytes);
-    if (!a->memory)
-        return TLF_FAIL(TLF_OUT_OF_MEMORY, "cannot allocate %" PRId64 " bytes for the plan",
-                        a->bytes);
-    for (int i = 0; i < PARTS; i++)
-        if (parts[i].from)
-            memcpy((char *)a->memory + parts[i].offset, parts[i].from, (size_t)parts[i].bytes);
-    return TLF_OK;
-}
-
-static tlf_status place_on_gpu(const part *parts, void *stream, tlf_bsr *a) {
-    tlf_cuda_scope scope;
-    TLF_TRY(tlf_cuda_enter(a->gpu, stream, &scope));
-    tlf_status status = tlf_cuda_allocate(&scope, (size_t)a->bytes, &a->memory);
-    for (int i = 0; status == TLF_OK && i < PARTS; i++)
-        if (parts[i].from)
-            status = tlf_cuda_upload(&scope, (char *)a->memory + parts[i].offset, parts[i].from,
-                                     (size_t)parts[i].bytes);
-    return tlf_cuda_leave(&scope, status);
-}
 
 static tlf_status place(const tlf_bsr_pattern *given, const tlf_bsr_layout *layout, void *stream,
                         tlf_bsr *a) {
     tlf_bsr_counts counts = a->counts = layout->counts;
     int64_t entries = tlf_bsr_entries(given), step_count = counts.steps + TLF_BSR_SPARE_STEPS;
-    part parts[PARTS] = {
+    tlf_bsr_part parts[PARTS] = {
         [PIECES] = {.bytes = counts.pieces * a->format.height * TLF_BSR_SLICE * 2},
         [BANDS] = {.from = layout->bands, .bytes = counts.bands * (int64_t)sizeof(tlf_bsr_band)},
         [STEPS] = {.from = layout->steps, .bytes = step_count * (int64_t)sizeof(tlf_bsr_step)},
@@ -51,18 +20,13 @@ static tlf_status place(const tlf_bsr_pattern *given, const tlf_bsr_layout *layo
                     .bytes = (given->block_rows + 1) * (int64_t)sizeof(int64_t)},
         [SOURCES] = {.from = given->sources, .bytes = entries * (int64_t)sizeof(int64_t)},
         [COLUMNS] = {.from = given->columns, .bytes = entries * (int64_t)sizeof(int32_t)}};
-    for (int i = 0; i < PARTS; i++) {
-        parts[i].offset = a->bytes;
-        a->bytes += tlf_round_up(parts[i].bytes, PART_ALIGNMENT);
-    }
-    TLF_TRY(a->gpu ? place_on_gpu(parts, stream, a) : place_on_cpu(parts, a));
-    char *memory = a->memory;
-    a->pieces = (uint16_t *)(memory + parts[PIECES].offset);
-    a->bands = (const tlf_bsr_band *)(memory + parts[BANDS].offset);
-    a->steps = (const tlf_bsr_step *)(memory + parts[STEPS].offset);
-    a->starts = (const int64_t *)(memory + parts[STARTS].offset);
-    a->sources = (const int64_t *)(memory + parts[SOURCES].offset);
-    a->columns = (const int32_t *)(memory + parts[COLUMNS].offset);
+    TLF_TRY(tlf_bsr_place(a->gpu, stream, parts, PARTS, &a->storage));
+    a->pieces = parts[PIECES].placed;
+    a->bands = parts[BANDS].placed;
+    a->steps = parts[STEPS].placed;
+    a->starts = parts[STARTS].placed;
+    a->sources = parts[SOURCES].placed;
+    a->columns = parts[COLUMNS].placed;
     return TLF_OK;
 }
 
@@ -92,12 +56,6 @@ tlf_status tlf_bsr_fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_ex
     return tlf_cuda_leave(&scope, tlf_bsr_launch_gather(&gather, &scope));
 }
 
-static tlf_status synchronize(const tlf_gpu *gpu, void *stream) {
-    tlf_cuda_scope scope;
-    TLF_TRY(tlf_cuda_enter(gpu, stream, &scope));
-    return tlf_cuda_leave(&scope, tlf_cuda_synchronize(&scope));
-}
-
 /* The caller frees `given` and `layout`, which must outlive the uploads. */
 static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
                         tlf_bsr_pattern *given, tlf_bsr_layout *layout, tlf_bsr *a) {
@@ -110,10 +68,11 @@ static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
     TLF_TRY(tlf_bsr_lay_out(given, a->format, layout));
     TLF_TRY(place(given, layout, call->exec.stream, a));
     TLF_TRY(tlf_bsr_fill(a, &args->values, &call->exec));
-    return a->gpu ? synchronize(a->gpu, call->exec.stream) : TLF_OK;
+    return tlf_bsr_synchronize(a->gpu, call->exec.stream);
 }
 
 tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, tlf_bsr *a) {
+    a->owners = 1;
     a->gpu = call->gpu;
     a->bound = call->exec.variant ? call->choice : (tlf_choice){.variant = TLF_ANY_VARIANT};
     a->rows = args->rows;
@@ -124,19 +83,21 @@ tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, 
     tlf_bsr_layout layout = {0};
     tlf_status status = build(args, call, &given, &layout, a);
     tlf_bsr_pattern_free(&given);
+    a->host_steps = layout.steps;
+    layout.steps = NULL;
     tlf_bsr_layout_free(&layout);
     return status;
 }
 
+tlf_bsr *tlf_bsr_retain(tlf_bsr *a) {
+    a->owners++;
+    return a;
+}
+
 void tlf_bsr_destroy(tlf_bsr *plan) {
-    if (!plan)
+    if (!plan || --plan->owners > 0)
         return;
-    tlf_cuda_scope scope;
-    if (!plan->gpu) {
-        free(plan->memory);
-    } else if (plan->memory && tlf_cuda_enter(plan->gpu, NULL, &scope) == TLF_OK) {
-        tlf_cuda_free(&scope, plan->memory);
-        tlf_cuda_leave(&scope, TLF_OK);
-    }
+    tlf_bsr_unplace(plan->gpu, plan->storage);
+    free(plan->host_steps);
     free(plan);
 }

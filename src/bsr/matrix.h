@@ -4,11 +4,13 @@
 
 #include "bsr/gather.h"
 #include "bsr/layout.h"
+#include "bsr/storage.h"
 #include "call.h"
 
 struct tlf_bsr {
-    const tlf_gpu *gpu; /* NULL on the CPU */
-    tlf_choice bound;   /* what the plan was made for; TLF_ANY_VARIANT if it is free */
+    _Atomic int64_t owners; /* the caller, and each product */
+    const tlf_gpu *gpu;     /* NULL on the CPU */
+    tlf_choice bound;       /* what the plan was made for; TLF_ANY_VARIANT if it is free */
     int64_t rows, cols;
     int32_t dtype;
     int64_t values_shape[3]; /* as given */
@@ -16,10 +18,10 @@ struct tlf_bsr {
     tlf_bsr_format format;
     tlf_bsr_counts counts;
     bool merged;
+    tlf_bsr_step *host_steps; /* for planning products */
 
     /* One allocation on the plan's device, and its parts. */
-    void *memory;
-    int64_t bytes;
+    tlf_bsr_storage storage;
     uint16_t *pieces;
     const tlf_bsr_band *bands;
     const tlf_bsr_step *steps;
@@ -44,6 +46,9 @@ typedef struct tlf_bsr_problem {
 
 /* Plans and fills a zeroed matrix. After a failure it still needs tlf_bsr_destroy(). */
 tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, tlf_bsr *a);
+
+/* Adds an owner, whom tlf_bsr_destroy() takes away. */
+tlf_bsr *tlf_bsr_retain(tlf_bsr *a);
 
 /* Replaces the stored values. */
 tlf_status tlf_bsr_fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exec *exec);

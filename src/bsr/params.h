@@ -11,25 +11,35 @@ enum {
     TLF_BSR_SHARED_BYTES = 227 << 10,
     TLF_BSR_STRIP = 64,        /* the elements in a swizzled row of 128 bytes */
     TLF_BSR_MAX_BOX = 256,     /* the longest side of a TMA box */
-    TLF_BSR_PASS_THREADS = 256 /* in the gather and in the copy of B */
+    TLF_BSR_PASS_THREADS = 256 /* in the copying kernels */
 };
 
 /* The coordinates of b_map. */
 enum {
     TLF_BSR_B_COLUMNS, /* column-major: (k, n, 0) */
     TLF_BSR_B_ROWS,    /* row-major: (n, k, 0), a strip at a time */
-    TLF_BSR_B_STRIPS   /* row-major and made of whole strips: (0, k, n / 64), a tile at a time */
+    TLF_BSR_B_STRIPS,  /* row-major and made of whole strips: (0, k, n / 64), a tile at a time */
+    TLF_BSR_B_PIECES   /* block-sparse: (0, piece, its row / 8), a tile at a time */
 };
 
 typedef struct tlf_bsr_params {
     tlf_tensor_map b_map;
     tlf_tensor_map out_map; /* boxes of 64 x 64; set only with out_aligned */
 
+    const uint16_t *pieces;
+
+    /* With a dense B. */
     const tlf_bsr_band *bands;
     const tlf_bsr_step *steps;
-    const uint16_t *pieces;
     tlf_bsr_schedule schedule;
     int32_t cluster_log2;
+
+    /* With a block-sparse B. */
+    int32_t b_cells_log2; /* in a piece */
+    const tlf_bsr_list *lists;
+    const tlf_bsr_tile *tiles;
+    const tlf_bsr_pair_step *pair_steps;
+    const uint16_t *zeros;
 
     int32_t b_layout;
     int32_t box;         /* the k in one box of b_map */
@@ -45,7 +55,7 @@ typedef struct tlf_bsr_params {
     int32_t streams_a, streams_out; /* whether L2 should drop them first */
 } tlf_bsr_params;
 
-static_assert(sizeof(tlf_bsr_params) == 384, "C and the kernels must agree");
+static_assert(sizeof(tlf_bsr_params) == 512, "C and the kernels must agree");
 static_assert(sizeof(tlf_bsr_step) == 32 && sizeof(tlf_bsr_band) == 16, "read 16 bytes at a time");
 
 /* Copies lines of 16-bit elements to aligned ones. */
@@ -55,5 +65,13 @@ typedef struct tlf_bsr_align_params {
     int64_t from_stride, to_stride;
     int64_t lines, length;
 } tlf_bsr_align_params;
+
+/* Copies cells: the first `a_count` from a, and the rest from b. A source of -1 gives zeros. */
+typedef struct tlf_bsr_stage_params {
+    const uint16_t *a, *b;
+    const int32_t *sources;
+    uint16_t *to;
+    int32_t a_count, count;
+} tlf_bsr_stage_params;
 
 #endif

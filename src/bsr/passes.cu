@@ -1,4 +1,5 @@
-// The two copying kernels: the caller's blocks into a plan, and an unaligned B into the workspace.
+// The copying kernels: the caller's blocks into a plan, and into the workspace an unaligned B or
+// the cells of plans that cannot be read in place.
 #include "bsr/gather.h"
 #include "bsr/params.h"
 #include "cuda/ptx/thread.cuh"
@@ -26,5 +27,20 @@ extern "C" __global__ void __launch_bounds__(TLF_BSR_PASS_THREADS)
         for (int i = 0; i < TLF_BSR_RUN; i++)
             run.bits[i] = first + i < p.length ? line[first + i] : 0;
         ((tlf_bsr_run *)p.to)[index] = run;
+    }
+}
+
+// A warp copies a cell at a time.
+extern "C" __global__ void __launch_bounds__(TLF_BSR_PASS_THREADS)
+    tlf_bsr_stage_cells(const __grid_constant__ tlf_bsr_stage_params p) {
+    constexpr int LANES = TLF_BSR_CELL / TLF_BSR_RUN, WARPS = TLF_BSR_PASS_THREADS / LANES;
+    wait_for_prior_grid();
+    release_next_grid();
+    for (int64_t cell = blockIdx.x * WARPS + threadIdx.x / LANES; cell < p.count;
+         cell += gridDim.x * WARPS) {
+        const uint4 *from = (const uint4 *)(cell < p.a_count ? p.a : p.b);
+        int64_t source = p.sources[cell];
+        ((uint4 *)p.to)[cell * LANES + lane_index()] =
+            source < 0 ? uint4{} : from[source * LANES + lane_index()];
     }
 }

@@ -70,7 +70,7 @@ tlf_status tlf_bsr_sort(int32_t *keys, int64_t *payloads, int64_t count) {
     return TLF_OK;
 }
 
-static tlf_bsr_pattern shaped(int64_t rows, int64_t cols, int64_t height, int64_t width) {
+tlf_bsr_pattern tlf_bsr_pattern_shaped(int64_t rows, int64_t cols, int64_t height, int64_t width) {
     return (tlf_bsr_pattern){.rows = rows,
                              .cols = cols,
                              .height = height,
@@ -122,7 +122,8 @@ static tlf_status read_columns(const tlf_tensor *indices, tlf_bsr_pattern *p) {
 
 tlf_status tlf_bsr_pattern_read(const tlf_bsr_create_args *args, tlf_bsr_pattern *pattern) {
     int64_t blocks = args->values.shape[0];
-    *pattern = shaped(args->rows, args->cols, args->values.shape[1], args->values.shape[2]);
+    *pattern = tlf_bsr_pattern_shaped(args->rows, args->cols, args->values.shape[1],
+                                      args->values.shape[2]);
     TLF_TRY(allocate(pattern, blocks));
     pattern->sources = tlf_bsr_array(blocks, sizeof *pattern->sources);
     if (!pattern->sources)
@@ -182,7 +183,7 @@ static void cover_row(const tlf_bsr_pattern *from, int64_t row, int64_t *cursors
 
 tlf_status tlf_bsr_pattern_cover(const tlf_bsr_pattern *from, int64_t height, int64_t width,
                                  tlf_bsr_pattern *pattern) {
-    *pattern = shaped(from->rows, from->cols, height, width);
+    *pattern = tlf_bsr_pattern_shaped(from->rows, from->cols, height, width);
     TLF_TRY(allocate(pattern, cover_bound(from, pattern)));
     int64_t *cursors = tlf_bsr_array(height / from->height + 2, sizeof *cursors);
     if (!cursors)

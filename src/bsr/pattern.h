@@ -12,8 +12,8 @@ typedef struct tlf_bsr_pattern {
     int64_t *starts;  /* [block_rows + 1] */
     int32_t *columns; /* rising within each block row */
 
-    /* Only the caller's pattern has these: each entry's index in `values`. It keeps duplicates, as
-     * neighbours in the order given. */
+    /* Where each entry's values are, if it has any. In the caller's pattern that is an index in
+     * `values`, and duplicates are kept, as neighbours in the order given. */
     int64_t *sources;
 } tlf_bsr_pattern;
 
@@ -26,6 +26,9 @@ void *tlf_bsr_array(int64_t count, size_t element_bytes);
 
 /* Sorts by key, which is never negative, and keeps the order of equal ones. */
 tlf_status tlf_bsr_sort(int32_t *keys, int64_t *payloads, int64_t count);
+
+/* One with no arrays yet. */
+tlf_bsr_pattern tlf_bsr_pattern_shaped(int64_t rows, int64_t cols, int64_t height, int64_t width);
 
 /* After either of these, `pattern` needs tlf_bsr_pattern_free() even if they fail. */
 

@@ -24,6 +24,9 @@ static const double STACKED_RUN_NS = 35;    /* the least that a run of pieces ta
 static const double PLACING_NS = 80;        /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.1; /* merging costs memory, so it must win clearly */
 
+/* The whole device: a pass that copies to the workspace, by the bytes that it writes. */
+static const double PASS_NS = 2000, PASS_BYTES_PER_NS = 1300;
+
 static int cluster_for(tlf_bsr_variant v, int64_t n, tlf_choice request) {
     if (request.cluster)
         return request.cluster;
@@ -62,7 +65,7 @@ static double product_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr
                          int64_t n, int cluster, const tlf_gpu *gpu) {
     double step = step_ns(v, format, counts, cluster);
     int64_t rounds =
-        tlf_ceil_div(counts->bands * strips_for(v, n, cluster), gpu->clusters[cluster]);
+        tlf_ceil_div(counts->bands * strips_for(v, n, cluster), tlf_max(gpu->clusters[cluster], 1));
     return fmax((double)rounds * mean_tile_ns(v, counts, step),
                 (double)counts->longest * step + epilogue_ns(v));
 }
@@ -210,8 +213,8 @@ bool tlf_bsr_mappable(const tlf_bsr_dense *d) {
     return tlf_rows_aligned(&lines) && (d->lines <= 1 || d->stride >= d->length);
 }
 
-static bool crowds_l2(double bytes, const tlf_gpu *gpu) {
-    return bytes > (double)gpu->l2_bytes / 3;
+bool tlf_bsr_crowds_l2(int64_t bytes, const tlf_gpu *gpu) {
+    return bytes > gpu->l2_bytes / 3;
 }
 
 /* As many strips as keep a third of L2 for B. Where that is few, the clusters of one round still
@@ -267,7 +270,51 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
         plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
     TLF_TRY(plan_schedule(problem, gpu, request.band, plan));
-    plan->streams_a = plan->schedule.strips == 1 && crowds_l2((double)a->bytes, gpu);
-    plan->streams_out = crowds_l2(2.0 * (double)a->rows * (double)problem->n, gpu);
+    plan->streams_a = plan->schedule.strips == 1 && tlf_bsr_crowds_l2(a->storage.bytes, gpu);
     return TLF_OK;
+}
+
+/* Each tile counts as a band with one strip. About half of its last step is filling. */
+static double pairing_ns(tlf_bsr_variant v, const tlf_bsr_operands *views, const tlf_gpu *gpu) {
+    int64_t box = views->a.blocks.width, per_step = TLF_BSR_STEP_DEPTH / box;
+    int64_t pairs = tlf_bsr_count_pairs(views);
+    tlf_bsr_counts counts = {.bands = views->a.blocks.block_rows * tlf_bsr_tiles_across(views)};
+    counts.steps = (pairs + tlf_min(pairs, counts.bands) * (per_step - 1) / 2) / per_step;
+    counts.pieces = counts.steps * TLF_BSR_STEP_SLICES;
+    int64_t staged = tlf_bsr_staged_cells(&views->a) + tlf_bsr_staged_cells(&views->b);
+    return product_ns(v, (tlf_bsr_format){v.height, 1, (int32_t)box}, &counts, 1, 1, gpu) +
+           (staged ? PASS_NS + 2.0 * TLF_BSR_CELL * (double)staged / PASS_BYTES_PER_NS : 0);
+}
+
+/* Equal panels that each fit a third of L2, but are no narrower than a square round of tiles. */
+static int64_t panel_tiles(const tlf_bsr_operands *views, const tlf_gpu *gpu) {
+    int64_t across = tlf_max(tlf_bsr_tiles_across(views), 1);
+    int64_t panels = 1 + tlf_bsr_cells(&views->b) * TLF_BSR_CELL * 2 * 3 / gpu->l2_bytes;
+    return tlf_clamp(tlf_ceil_div(across, panels), llround(sqrt(gpu->sms)), across);
+}
+
+tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, const tlf_gpu *gpu,
+                                  tlf_choice request, tlf_choice *choice) {
+    TLF_TRY(tlf_check_choices(request, TLF_CHOICE_BAND, tlf_bsr_names));
+    double best = INFINITY;
+    for (int i = 0; i < tlf_bsr_names.count; i++) {
+        tlf_bsr_variant v = tlf_bsr_variants[i];
+        if (v.stack > 1 || (request.variant != TLF_ANY_VARIANT && request.variant != i))
+            continue;
+        tlf_bsr_operands views;
+        tlf_status status = tlf_bsr_operands_view(stored, v.height, box, v.columns, &views);
+        double ns = status == TLF_OK ? pairing_ns(v, &views, gpu) : INFINITY;
+        if (ns < best) {
+            int64_t panel = request.band ? request.band : panel_tiles(&views, gpu);
+            *choice = (tlf_choice){.variant = i, .band = (int)tlf_min(panel, MAX_PANEL_STRIPS)};
+            best = ns;
+        }
+        tlf_bsr_operands_free(&views);
+        TLF_TRY(status);
+    }
+    if (best < INFINITY)
+        return TLF_OK;
+    return TLF_REFUSE("exec.variant is %s, which stacks block rows; expected one that does not, "
+                      "for sparse times sparse",
+                      tlf_bsr_names.names[request.variant]);
 }

@@ -1,9 +1,10 @@
-/* The two decisions: a matrix's stored format, once, and each product's kernel and schedule.
- * Both are pure: they read only patterns, shapes, alignments and `gpu`. */
+/* The decisions: a matrix's stored format, once; the kernel and schedule of each product with a
+ * dense matrix; and the kernel for two sparse ones. All are pure: they read only patterns, shapes,
+ * alignments and `gpu`. */
 #ifndef TLF_BSR_PLAN_H
 #define TLF_BSR_PLAN_H
 
-#include "bsr/matrix.h"
+#include "bsr/pairs.h"
 #include "bsr/schedule.h"
 
 /* The tallest blocks that add the fewest zeros, with a stack of 1. */
@@ -16,16 +17,23 @@ tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gp
 typedef struct tlf_bsr_plan {
     tlf_choice choice;
     tlf_bsr_schedule schedule;
-    size_t workspace_bytes;      /* if not 0, a first pass copies B there */
-    int64_t staged_stride;       /* between the lines of that copy */
-    bool streams_a, streams_out; /* whether they would only push B out of L2 */
+    size_t workspace_bytes; /* if not 0, a first pass copies B there */
+    int64_t staged_stride;  /* between the lines of that copy */
+    bool streams_a;         /* whether it would only push B out of L2 */
 } tlf_bsr_plan;
 
 /* An empty problem gets a plan too. */
 tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
                             tlf_bsr_plan *plan);
 
+/* The variant and panel width for sparse times sparse, whose slices come in runs of `box`. */
+tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, const tlf_gpu *gpu,
+                                  tlf_choice request, tlf_choice *choice);
+
 /* Whether a tensor map can describe it. */
 bool tlf_bsr_mappable(const tlf_bsr_dense *dense);
+
+/* Whether so many bytes, touched once, should be kept from pushing others out of L2. */
+bool tlf_bsr_crowds_l2(int64_t bytes, const tlf_gpu *gpu);
 
 #endif

@@ -1,4 +1,4 @@
-// Block-sparse x dense on Hopper: a persistent kernel whose tile is one band by COLUMNS of B.
+// Block-sparse products on Hopper: a persistent kernel whose tile is one band by COLUMNS of B.
 //
 // A scheduler warp names the tiles, a producer warp fills a ring with a step per stage, and one or
 // two consumer warpgroups multiply.
@@ -6,10 +6,13 @@
 // The blocks of a cluster work on the same band side by side: each loads a share of the step's
 // pieces for all of them, so a stage is empty only when every block's consumers have released it.
 //
+// Where B is block-sparse too, each tile has steps of its own, which name the pieces of both
+// matrices. That needs a stack of 1 and no cluster.
+//
 // Shared memory: the stages, each B's slices and then the pieces; the epilogue's buffers; barriers;
 // each stage's mask; the tile queue. B lies box after box. Row-major, a box is strips of 64 columns
 // with a swizzled line of 128 bytes per k. Column-major, it has a swizzled line of 32, 64 or 128
-// bytes per column.
+// bytes per column. Sparse, it has a row of unswizzled 8 x 8 matrices for each 8 of k.
 #include "bsr/sm90_epilogue.cuh"
 #include "bsr/sm90_scheduler.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -113,6 +116,52 @@ DEVICE void produce(const tlf_bsr_params &p) {
         ring.wait_empty();
 }
 
+template <class S>
+DEVICE void load_pair_step(const tlf_bsr_params &p, const tlf_bsr_pair_step &held, int lane,
+                           Ring<S::STAGES> &ring) {
+    tlf_bsr_pair_step step;
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++) {
+        step.a_piece[slice] = __shfl_sync(ALL_LANES, held.a_piece[slice], lane);
+        step.b_cell[slice] = __shfl_sync(ALL_LANES, held.b_cell[slice], lane);
+    }
+    ring.wait_empty();
+    if (elect_one()) {
+        barrier_expect(ring.full(), S::STAGE_BYTES);
+#pragma unroll
+        for (int slice = 0; slice < SLICES; slice++) {
+            if (slice * SLICE & (p.box - 1))
+                continue;
+            int64_t a_piece = step.a_piece[slice];
+            int b_piece = step.b_cell[slice] >> p.b_cells_log2;
+            int b_row = (step.b_cell[slice] - (b_piece << p.b_cells_log2)) * SLICE;
+            copy_bytes(S::a_at(ring.stage) + slice * S::PIECE_BYTES,
+                       a_piece < 0 ? p.zeros : p.pieces + a_piece * S::HEIGHT * SLICE,
+                       p.box * S::HEIGHT * 2, ring.full());
+            copy_box(S::b_at(ring.stage) + slice * (S::B_BYTES / SLICES), p.b_map, ring.full(), 0,
+                     b_piece, b_row / 8);
+        }
+    }
+    ring.advance();
+}
+
+// The steps of a block's tiles follow one another, so this runs through them with no regard for
+// where a tile ends, and short tiles cost it nothing.
+template <class S>
+DEVICE void produce_pairs(const tlf_bsr_params &p) {
+    Ring<S::STAGES> ring = S::ring();
+    int first = warp_uniform(p.lists[blockIdx.x].first_step);
+    int end = warp_uniform(p.lists[blockIdx.x].end_step);
+    tlf_bsr_pair_step coming = p.pair_steps[min(first + lane_index(), end)];
+    for (; first < end; first += 32) {
+        tlf_bsr_pair_step held = coming;
+        coming = p.pair_steps[min(first + 32 + lane_index(), end)];
+#pragma unroll 1
+        for (int lane = 0; lane < min(32, end - first); lane++)
+            load_pair_step<S>(p, held, lane, ring);
+    }
+}
+
 // ------------------------------------------------------------------------------------ Consumer
 
 // A consumer warp's place in the ring. Its lane r tells block r of the cluster when a stage is
@@ -139,8 +188,15 @@ DEVICE uint32_t slice_offset(int box, int slice, int consumer) {
            in_box * (B == K_MAJOR ? 2 : 128);
 }
 
-template <Major B>
-DEVICE Descriptor describe_b(uint32_t address, int box) {
+// A slice of a consumer's columns in the first stage. With no swizzle, the leading offset runs
+// along k and the stride along n.
+template <class S, Major B>
+DEVICE Descriptor describe_b(const tlf_bsr_params &p, int slice, int consumer) {
+    if (B == MN_MAJOR && b_is_sparse<S>(p))
+        return describe(S::b_at(0) + slice * (S::B_BYTES / SLICES) + S::column_of(consumer) * 16, 0,
+                        S::COLUMNS * 16, 128);
+    int box = p.box;
+    uint32_t address = S::b_at(0) + slice_offset<S, B>(box, slice, consumer);
     return B == K_MAJOR ? describe(address, 2 * box, 16, 8 * 2 * box)
                         : describe_strips(address, 128 * box);
 }
@@ -161,11 +217,14 @@ DEVICE void clear(float (&d)[COUNT]) {
 // A stack of 1: every step is four full-width wgmmas. A ring of three cannot spare a stage for the
 // group in flight, so it leaves the overlap to the other consumer.
 template <class S, Major B>
-DEVICE void multiply_whole(float (&d)[S::WIDTH / 2], int steps, int box, int consumer,
-                           Stages<S> &ring) {
+DEVICE void multiply_whole(const tlf_bsr_params &p, float (&d)[S::WIDTH / 2], int steps,
+                           int consumer, Stages<S> &ring) {
     constexpr bool OVERLAPS = S::STAGES > 3;
     Descriptor first_a = describe_piece(S::a_at(0) + S::row_of(consumer) * SLICE * 2);
-    Descriptor first_b = describe_b<B>(S::b_at(0), box);
+    Descriptor first_b[SLICES];
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++)
+        first_b[slice] = describe_b<S, B>(p, slice, consumer);
     uint32_t previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
@@ -176,7 +235,7 @@ DEVICE void multiply_whole(float (&d)[S::WIDTH / 2], int steps, int box, int con
 #pragma unroll
         for (int slice = 0; slice < SLICES; slice++) {
             Descriptor a = first_a + at + slice * S::PIECE_BYTES;
-            Descriptor b = first_b + at + slice_offset<S, B>(box, slice, consumer);
+            Descriptor b = first_b[slice] + at;
             if constexpr (S::TRANSPOSED)
                 Mma<S::WIDTH>::template shared<T, B, K_MAJOR>(d, b, a, step || slice);
             else
@@ -259,10 +318,11 @@ DEVICE void multiply_stacked(float (&d)[S::WIDTH / 2], int steps, int box, int c
 }
 
 template <class S, Major B>
-DEVICE void multiply(float (&d)[S::WIDTH / 2], int steps, int box, int consumer, int warp,
-                     Stages<S> &ring) {
+DEVICE void multiply(const tlf_bsr_params &p, float (&d)[S::WIDTH / 2], int steps, int consumer,
+                     int warp, Stages<S> &ring) {
+    int box = p.box;
     if constexpr (S::STACK == 1)
-        multiply_whole<S, B>(d, steps, box, consumer, ring);
+        multiply_whole<S, B>(p, d, steps, consumer, ring);
     else if (box >= S::HEIGHT)
         multiply_stacked<S, B, S::HEIGHT / SLICE>(d, steps, box, consumer, warp, ring);
     else if constexpr (S::HEIGHT > SLICE)
@@ -281,9 +341,9 @@ DEVICE void consume(const tlf_bsr_params &p, int consumer, int warp) {
         if (tile.steps == 0)
             clear(d);
         else if (p.b_layout == TLF_BSR_B_COLUMNS)
-            multiply<S, K_MAJOR>(d, tile.steps, p.box, consumer, warp, ring);
+            multiply<S, K_MAJOR>(p, d, tile.steps, consumer, warp, ring);
         else
-            multiply<S, MN_MAJOR>(d, tile.steps, p.box, consumer, warp, ring);
+            multiply<S, MN_MAJOR>(p, d, tile.steps, consumer, warp, ring);
         epilogue.store(d, tile);
         __syncwarp();
     }
@@ -297,7 +357,7 @@ DEVICE void run(const tlf_bsr_params &p) {
     int warp = warp_index();
     if (warp == 0) {
         S::ring().init(1, 4 * S::CONSUMERS << p.cluster_log2);
-        TileQueue<S>().init();
+        TileQueue<S>().init(!b_is_sparse<S>(p));
         barrier_init_fence();
         if (p.box_columns && elect_one())
             prefetch_map(p.b_map);
@@ -311,7 +371,7 @@ DEVICE void run(const tlf_bsr_params &p) {
     if (warp < 4) {
         shrink_registers<PRODUCER_REGISTERS>();
         if (warp == 0)
-            produce<S>(p);
+            b_is_sparse<S>(p) ? produce_pairs<S>(p) : produce<S>(p);
         else if (warp == 1)
             Scheduler<S>{p, {}}.run();
     } else {

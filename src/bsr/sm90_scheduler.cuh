@@ -64,9 +64,26 @@ struct Scheduler {
         }
     }
 
+    // The plan has shared out the tiles. They can be shorter than a load takes, so 32 come at once.
+    DEVICE void follow_list() {
+        tlf_bsr_list list = p.lists[blockIdx.x];
+        for (int first = list.first_tile; first < list.end_tile; first += 32) {
+            Tile held = p.tiles[min(first + lane_index(), list.end_tile - 1)];
+#pragma unroll 1
+            for (int lane = 0; lane < min(32, list.end_tile - first); lane++)
+                queue.push({0, __shfl_sync(ALL_LANES, held.steps, lane),
+                            __shfl_sync(ALL_LANES, held.row, lane),
+                            __shfl_sync(ALL_LANES, held.column, lane)});
+        }
+    }
+
     DEVICE void run() {
-        take(cluster());
-        p.schedule.greedy ? share_greedily() : deal();
+        if (b_is_sparse<S>(p)) {
+            follow_list();
+        } else {
+            take(cluster());
+            p.schedule.greedy ? share_greedily() : deal();
+        }
         queue.push({0, -1, 0, 0});
     }
 };

@@ -58,11 +58,12 @@ DEVICE Keep keep_unless(bool streamed) {
     return streamed ? Keep::BRIEFLY : Keep::NORMAL;
 }
 
-struct Tile {
-    int first_step;
-    int steps; // -1 after the block's last tile
-    int row, column;
-};
+template <class S>
+DEVICE bool b_is_sparse(const tlf_bsr_params &p) {
+    return S::STACK == 1 && p.b_layout == TLF_BSR_B_PIECES;
+}
+
+using Tile = tlf_bsr_tile; // `steps` is -1 after the block's last
 
 // Carries tiles from the scheduler warp to the producer and consumer warps. Whole warps call it.
 template <class S>
@@ -72,7 +73,7 @@ struct TileQueue {
 
     Ring<DEPTH> ring{shared_base() + S::QUEUE_AT};
 
-    DEVICE void init() const { ring.init(1, 1 + 4 * S::CONSUMERS); }
+    DEVICE void init(bool producer_reads) const { ring.init(1, producer_reads + 4 * S::CONSUMERS); }
     DEVICE uint32_t slot() const { return ring.barriers + Ring<DEPTH>::BYTES + 16 * ring.stage; }
 
     DEVICE void push(Tile tile) {

@@ -80,18 +80,57 @@ static tlf_status check_device(const tlf_bsr *a, const tlf_exec *exec) {
     return TLF_OK;
 }
 
-tlf_status tlf_bsr_resolve(const tlf_bsr *a, const tlf_exec *exec, tlf_call *call) {
+static tlf_status resolve_bound(const tlf_bsr *a, tlf_choice bound, const tlf_exec *exec,
+                                tlf_call *call) {
     TLF_TRY(check_device(a, exec));
     TLF_TRY(tlf_call_resolve(exec, tlf_bsr_names, call));
-    if (a->bound.variant == TLF_ANY_VARIANT)
+    if (bound.variant == TLF_ANY_VARIANT)
         return TLF_OK;
-    if (exec->variant && call->choice.variant != a->bound.variant)
+    if (exec->variant && call->choice.variant != bound.variant)
         return TLF_REFUSE("exec.variant is \"%.99s\", but the plan is bound to %s", exec->variant,
-                          call->names.names[a->bound.variant]);
-    call->choice.variant = a->bound.variant;
+                          call->names.names[bound.variant]);
+    call->choice.variant = bound.variant;
     if (!call->choice.cluster)
-        call->choice.cluster = a->bound.cluster;
+        call->choice.cluster = bound.cluster;
     if (!call->choice.band)
-        call->choice.band = a->bound.band;
+        call->choice.band = bound.band;
+    return TLF_OK;
+}
+
+tlf_status tlf_bsr_resolve(const tlf_bsr *a, const tlf_exec *exec, tlf_call *call) {
+    return resolve_bound(a, a->bound, exec, call);
+}
+
+tlf_status tlf_bsr_check_product_create(const tlf_bsr_product_create_args *args, tlf_call *call) {
+    const tlf_bsr *a = args->a, *b = args->b;
+    if (!a || !b)
+        return TLF_INVALID("%s is NULL; expected a plan from tlf_bsr_create", a ? "b" : "a");
+    if (b->dtype != a->dtype)
+        return TLF_INVALID("b is %s; expected a's type, %s", tlf_dtype_name(b->dtype),
+                           tlf_dtype_name(a->dtype));
+    if (b->rows != a->cols)
+        return TLF_INVALID("b has %" PRId64 " rows; expected a's columns, %" PRId64, b->rows,
+                           a->cols);
+    if (b->gpu != a->gpu)
+        return TLF_INVALID("b was planned on another device than a; expected the same");
+    return resolve_bound(a, (tlf_choice){.variant = TLF_ANY_VARIANT}, &args->exec, call);
+}
+
+tlf_status tlf_bsr_check_product_matmul(const tlf_bsr_product_matmul_args *args, tlf_bsr_dense *out,
+                                        tlf_call *call) {
+    const tlf_bsr_product *p = args->product;
+    if (!p)
+        return TLF_INVALID("product is NULL; expected one from tlf_bsr_product_create");
+    TLF_TRY(tlf_check_tensor("out", &args->out, TLF_TYPES_FLOAT, 2, 2));
+    TLF_TRY(tlf_check_shape("out", &args->out, 2, (int64_t[]){p->a->rows, p->b->cols},
+                            "[a's rows, b's columns]"));
+    TLF_TRY(tlf_check_overlap(&(tlf_named_tensor){"out", &args->out}, 1, 1));
+    TLF_TRY(read_dense("out", &args->out, out));
+    TLF_TRY(resolve_bound(p->a, p->bound, &args->exec, call));
+    TLF_TRY(tlf_check_choices(call->choice, TLF_CHOICE_BAND, call->names));
+    if (call->choice.band != p->bound.band)
+        return TLF_REFUSE("exec.variant has band=%d, but the plan is bound to band=%d",
+                          call->choice.band, p->bound.band);
+    call->workspace_bytes = tlf_bsr_product_workspace(p);
     return TLF_OK;
 }

@@ -11,7 +11,7 @@ endfunction()
 
 add_mock(tilefish_cli_mock mock_library.c attention_merge nvfp4_gemm nvfp4_gemm_query nvfp4_quantize
          nvfp4_quantize_query nvfp4_dequantize nvfp4_repack bsr_create bsr_update bsr_matmul
-         bsr_matmul_query)
+         bsr_matmul_query bsr_product_create bsr_product_matmul bsr_product_matmul_query)
 add_mock(tilefish_cli_tunable mock_tunable.c tuning_load tuning_load_text)
 
 add_test(NAME cli_check_cpu COMMAND tilefish_cli check --device cpu)

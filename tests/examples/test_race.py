@@ -26,6 +26,7 @@ RACES = {
     "gemv": partial(nvfp4.race_gemm, (3, 1, 512), 1024, 1, FORMS),
     "grouped": partial(nvfp4.race_grouped, (8, 40, 24), 512, 512),
     "bsr": partial(bsr.race_dense, SPARSE, [Goal(("dense cuBLAS",))]),
+    "bsr-bsr": partial(bsr.race_both_sparse, SPARSE, [Goal(("dense cuBLAS",))]),
     "bsr-peers": partial(bsr.race_sparse, bsr.Shape(64, 0.75, "random", n=16, side=1024)),
 }
 

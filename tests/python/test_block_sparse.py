@@ -1,10 +1,13 @@
 """BlockSparse, bsr_matmul and prune_blocks."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 from reference import NAN, assert_product, block_sparse, check_bsr, product, randn
-from tilefish import BlockSparse, bsr_matmul, prune_blocks
+from tilefish import BlockSparse, bsr_matmul, prune_blocks, variants
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -179,8 +182,6 @@ def test_refusals(device):
         BlockSparse(torch.tensor([[1j]]), 16)
     with pytest.raises(TypeError, match="list"):
         BlockSparse([[1.0]], 16)
-    with pytest.raises(NotImplementedError, match="b is a BlockSparse"):
-        bsr_matmul(a, a)
     with pytest.raises(ValueError, match=r"\bb\b"):
         bsr_matmul(a, dense[1:])
     with pytest.raises(ValueError, match=r"block \(0, 1\)"):
@@ -188,6 +189,117 @@ def test_refusals(device):
     with pytest.raises(ValueError, match="values"):
         a.update(dense.view(4, 16, 16))
     check_bsr(a, dense)
+
+
+def sparse_pair(device, dtype=F16, a_block=(64, 64), b_block=(64, 64), merge=False):
+    """Two planned matrices whose edge blocks overhang, and their dense forms."""
+    x = block_sparse(device, dtype, 520, 390, a_block)
+    y = block_sparse(device, dtype, 390, 264, b_block)
+    return BlockSparse(x, a_block, merge=merge), BlockSparse(y, b_block, merge=merge), x, y
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize(
+    ("a_block", "b_block"),
+    [
+        ((128, 128), (128, 128)),
+        ((256, 32), (32, 128)),
+        ((16, 16), (16, 16)),
+        ((64, 128), (32, 48)),
+        ((32, 16), (256, 256)),
+        ((5, 3), (7, 20)),
+    ],
+)
+def test_sparse_times_sparse(device, dtype, a_block, b_block, merge):
+    a, b, x, y = sparse_pair(device, dtype, a_block, b_block, merge)
+    out = bsr_matmul(a, b)
+    assert out.dtype == dtype
+    assert_product(out, *product(x, y.T))
+
+
+@pytest.mark.parametrize("out_dtype", [F16, BF16, F32])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sparse_times_sparse_outputs(device, layout, out_dtype):
+    a, b, x, y = sparse_pair(device)
+    out = LAYOUTS[layout](x.new_full((520, 264), NAN, dtype=out_dtype))
+    assert bsr_matmul(a, b, out=out) is out
+    assert_product(out, *product(x, y.T))
+
+
+def test_sparse_times_sparse_variants(device):
+    a, b, x, y = sparse_pair(device)
+    for variant in variants("bsr_matmul", device):
+        if device == "cuda" and "x" in variant:
+            with pytest.raises(NotImplementedError, match="stacks"):
+                a.plan_with(b, variant=variant)
+        else:
+            assert_product(bsr_matmul(a, b, variant=variant), *product(x, y.T))
+
+
+@pytest.mark.parametrize("block", [(128, 128), (16, 16)])
+def test_a_planned_product_follows_both_updates(device, block):
+    a, b, x, y = sparse_pair(device, F16, block, block)
+    a.plan_with(b)
+    a.update(-2 * x)
+    assert_product(bsr_matmul(a, b), *product(-2 * x, y.T))
+    b.update(y.abs())
+    assert_product(bsr_matmul(a, b), *product(-2 * x, y.abs().T))
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 32), (0, 32, 8), (8, 0, 8), (8, 32, 0)])
+def test_patterns_that_never_meet_give_zeros(device, shape):
+    m, k, n = shape
+    x, y = randn(device, F16, m, k), randn(device, F16, k, n)
+    x[:, 16:], y[:16] = 0, 0
+    out = bsr_matmul(BlockSparse(x, 16), BlockSparse(y, 16))
+    assert torch.equal(out, x.new_zeros(m, n))
+
+
+def test_a_product_keeps_neither_matrix_alive(device):
+    x = block_sparse(device, F16, 96, 96, (32, 32))
+    a, b = BlockSparse(x, 32), BlockSparse(x, 16)
+    for left, right in ((a, a), (a, b), (b, a)):
+        assert_product(bsr_matmul(left, right), *product(x, x.T))
+    gone = weakref.ref(b)
+    del b, left, right
+    gc.collect()
+    assert gone() is None
+    assert_product(bsr_matmul(a, a), *product(x, x.T))
+
+
+def test_sparse_times_sparse_is_traced(device):
+    a, b, x, y = sparse_pair(device)
+    negated = torch.compile(lambda s: s * bsr_matmul(a, b), backend="aot_eager", fullgraph=True)
+    assert_product(negated(x.new_tensor(-1)), *product(-x, y.T))
+
+
+@pytest.mark.cuda
+def test_a_planned_product_can_be_captured():
+    a, b, x, y = sparse_pair("cuda", F16, (32, 32), (16, 16))
+    with pytest.raises(RuntimeError, match="plan_with"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        bsr_matmul(a, b, out=x.new_zeros(520, 264))
+    a.plan_with(b)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = bsr_matmul(a, b)
+    b.update(-y)
+    graph.replay()
+    assert_product(out, *product(x, -y.T))
+
+
+def test_sparse_times_sparse_refusals(device):
+    a, b, x, y = sparse_pair(device)
+    with pytest.raises(ValueError, match="b has 520 rows; expected a's columns, 390"):
+        bsr_matmul(a, a)
+    with pytest.raises(ValueError, match="b is bf16"):
+        a.plan_with(BlockSparse(y, 64, dtype=BF16))
+    with pytest.raises(TypeError, match="other"):
+        a.plan_with(y)
+    with pytest.raises(ValueError, match="out has shape"):
+        bsr_matmul(a, b, out=x)
+    if device == "cuda":
+        with pytest.raises(ValueError, match="cpu"):
+            a.plan_with(BlockSparse(y.cpu(), 64))
 
 
 @pytest.mark.parametrize(("sparsity", "kept"), [(0, 20), (0.78, 4), (1, 0)])
