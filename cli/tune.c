@@ -118,6 +118,10 @@ static int search_and_save(Search *s, const Options *options) {
     tlf_call_info info;
     if (bench_query(s->job, s->c, "", &info) != TLF_OK || candidate_find(s, "") == NO_CANDIDATE)
         fatal(EXIT_DEVICE, "%s", tlf_last_error());
+    if (!info.problem[0]) {
+        complain("the library takes no tuning entry for this kind of call");
+        return EXIT_USAGE;
+    }
     candidate_try(s, DEFAULT_CANDIDATE);
     if (s->wrong) {
         complain("the library's own choice is wrong, so this case is not tuned");

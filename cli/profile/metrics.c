@@ -77,7 +77,7 @@ const char *kernels_parse(const char *output, Kernels *kernels) {
         Kernel *kernel = &kernels->items[kernels->count++];
         if (!find_cell(header, row, "Kernel Name", &cell))
             return "a row of its table names no kernel";
-        strcpy(kernel->name, cell.text);
+        snprintf(kernel->name, sizeof kernel->name, "%s", cell.text);
         for (int i = 0; i < METRIC_COUNT; i++) {
             bool found = find_cell(header, row, metrics[i].name, &cell);
             kernel->values[i] = found ? number_in(&cell) * metrics[i].factor : NAN;

@@ -59,7 +59,7 @@ static void read_output(int from, char *output) {
     size_t used = 0;
     for (ssize_t got; (got = read(from, chunk, sizeof chunk)) > 0 || (got < 0 && errno == EINTR);) {
         for (ssize_t i = 0; i < got && used < MAX_OUTPUT; i++)
-            output[used++] = chunk[i] ? chunk[i] : '?';
+            output[used++] = (char)(chunk[i] ? chunk[i] : '?');
     }
 }
 

@@ -35,7 +35,7 @@ int candidate_find(Search *s, const char *request) {
     }
     Candidate *added = &s->candidates[s->count];
     *added = (Candidate){.workspace_bytes = info.workspace_bytes, .seconds = INFINITY};
-    strcpy(added->variant, info.variant);
+    memcpy(added->variant, info.variant, sizeof added->variant);
     return s->count++;
 }
 

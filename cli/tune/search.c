@@ -57,7 +57,7 @@ static int value_in(const char *variant, const Axis *axis) {
     char label[sizeof axis->name + 2];
     snprintf(label, sizeof label, ",%s=", axis->name);
     const char *at = strstr(variant, label);
-    return at ? atoi(at + strlen(label)) : 0;
+    return at ? (int)strtol(at + strlen(label), NULL, 10) : 0;
 }
 
 static int place_of(const Axis *axis, int value) {
@@ -94,7 +94,7 @@ static void probe_axis(Search *s, const char *name, Axis *axis, int planned) {
 
 static void add_family(Search *s, Space *space, int planned) {
     char variant[VARIANT_BYTES];
-    strcpy(variant, s->candidates[planned].variant);
+    memcpy(variant, s->candidates[planned].variant, sizeof variant);
     Family *f = &space->families[space->count++];
     snprintf(f->name, sizeof f->name, "%.*s", (int)strcspn(variant, ","), variant);
     f->size = 1;
@@ -196,7 +196,7 @@ static void breed(Search *s, const Space *space, Rng *rng) {
         int value = value_in(rng_chance(rng, 0.7) ? mother : father, axis);
         genes.at[i] = (int)min64(place_of(axis, value), axis->count - 1);
     }
-    for (double chance = 0.9; f->axis_count && rng_chance(rng, chance); chance = 0.3)
+    for (int done = 0; f->axis_count && rng_chance(rng, done ? 0.3 : 0.9); done++)
         mutate(f, &genes, rng);
     try_genes(s, f, genes);
 }

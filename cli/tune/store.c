@@ -41,7 +41,8 @@ static void locate(const char *path, Place *place) {
     char copy[PATH_MAX];
     if (!realpath(path, place->file))
         snprintf(place->file, sizeof place->file, "%s", path);
-    snprintf(place->folder, sizeof place->folder, "%s", dirname(strcpy(copy, place->file)));
+    memcpy(copy, place->file, sizeof copy);
+    snprintf(place->folder, sizeof place->folder, "%s", dirname(copy));
 }
 
 static bool cannot_write(const char *path, const char *reason) {

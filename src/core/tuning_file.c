@@ -112,7 +112,7 @@ static tlf_status add_entry(parser *p, span s) {
 }
 
 static tlf_status read_version(parser *p, span s) {
-    char text[64];
+    char text[64] = "";
     TLF_TRY(read_field(p, s, "version line", text, sizeof text));
     p->versioned = !strcmp(text, MAGIC " 1");
     if (p->versioned)

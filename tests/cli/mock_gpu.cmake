@@ -14,6 +14,8 @@ expect_json(ON verified)
 expect("bench bsr --m 512 --k 512 --n 64 --warm --idle-ms 1 --variant all ${quick}" 0
        "1070|1071 TFLOP/s" "cpu_generic .* ok\n.*auto: .* ok\n")
 
+expect("tune nvfp4 --m 1 --n 16 --k 16 --warm --dry-run" 2 "takes no tuning entry")
+
 set(small "attention --heads 1 --seq-q 8 --seq-k 40 --variant auto")
 set(repeat "repeat with: tilefish check attention .*--seq-k 40 ")
 expect_fault(skip-row "check ${small}" 1 "128 bytes were never written, the first at out.0, 7, 0, 0")

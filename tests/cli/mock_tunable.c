@@ -48,7 +48,7 @@ tlf_status __wrap_tlf_tuning_load_text(const char *text, size_t bytes) {
 
 static int choice_in(const char *variant, const char *label, int otherwise) {
     const char *at = strstr(variant, label);
-    return at ? atoi(at + strlen(label)) : otherwise;
+    return at ? (int)strtol(at + strlen(label), NULL, 10) : otherwise;
 }
 
 static bool plan(const char *variant, Toy *toy) {
