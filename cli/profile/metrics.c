@@ -3,6 +3,7 @@
 #include "profile/metrics.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

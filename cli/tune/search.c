@@ -46,11 +46,11 @@ static bool in_time(const Search *s) {
 }
 
 /* Every small value, and then steps that grow with the value. */
-static int next_value(const Axis *axis, int value) {
-    int unit = strcmp(axis->name, "tokens") ? 1 : 16, step = unit;
-    while (value >= (unit == 1 ? 8 : 16) * step)
+static int next_value(int value) {
+    int step = 1;
+    while (value >= 8 * step)
         step *= 2;
-    return value + (unit == 1 && value >= 32 ? 2 * step : step);
+    return value + (value >= 32 ? 2 * step : step);
 }
 
 static int value_in(const char *variant, const Axis *axis) {
@@ -81,8 +81,8 @@ static void add_value(Axis *axis, int value) {
 static void probe_axis(Search *s, const char *name, Axis *axis, int planned) {
     add_value(axis, planned);
     int refusals = 0;
-    for (int value = next_value(axis, 0); value <= 1024 && refusals < MAX_REFUSALS && in_time(s);
-         value = next_value(axis, value)) {
+    for (int value = 1; value <= 1024 && refusals < MAX_REFUSALS && in_time(s);
+         value = next_value(value)) {
         Text request = {0};
         text_add(&request, "%s,%s=%d", name, axis->name, value);
         int index = candidate_find(s, request.data);

@@ -15,7 +15,7 @@
 
 typedef struct {
     char name[32];
-    int splits, tokens, band;
+    int splits, stages, band;
 } Toy;
 
 static const char *const names[] = {"toy_plain", "toy_rich", "toy_slow", "toy_twist"};
@@ -53,11 +53,11 @@ static int choice_in(const char *variant, const char *label, int otherwise) {
 
 static bool plan(const char *variant, Toy *toy) {
     *toy = (Toy){.splits = choice_in(variant, ",splits=", 1)};
-    sscanf(variant, "%31[a-z_]", toy->name);
+    (void)sscanf(variant, "%31[a-z_]", toy->name);
     bool rich = !strcmp(toy->name, "toy_rich");
-    toy->tokens = choice_in(variant, ",tokens=", rich ? 128 : 0);
+    toy->stages = choice_in(variant, ",stages=", rich ? 8 : 0);
     toy->band = choice_in(variant, ",band=", rich && mock_fault("vast"));
-    return !strncmp(variant, "toy_", 4) && toy->splits <= 8 && toy->tokens <= 128;
+    return !strncmp(variant, "toy_", 4) && toy->splits <= 8 && toy->stages <= 8;
 }
 
 static double microseconds(const Toy *toy) {
@@ -65,7 +65,7 @@ static double microseconds(const Toy *toy) {
     if (mock_fault("flat"))
         return (100 + 10 * rng_unit(&rng)) * (1 + 0.1 * sin(30 * mock_clock));
     if (!strcmp(toy->name, "toy_rich"))
-        return 50 + 4 * abs(toy->splits - 5) + abs(toy->tokens - 48) / 4.0 +
+        return 50 + 4 * abs(toy->splits - 5) + 4 * abs(toy->stages - 3) +
                (toy->band ? 4 * fabs(log2(toy->band / 16.0)) : 0);
     return toy->splits + (!strcmp(toy->name, "toy_plain")  ? 99
                           : !strcmp(toy->name, "toy_slow") ? 999
@@ -78,8 +78,8 @@ tlf_status __wrap_tlf_attention_query(const tlf_attention_args *args, tlf_call_i
     char label[400], entry[96] = "";
     snprintf(label, sizeof label, "\"H100\" | %s | ", info->problem);
     if (!args->exec.variant && strstr(loaded, label))
-        sscanf(strstr(loaded, label) + strlen(label), "%95s", entry);
-    Toy toy;
+        (void)sscanf(strstr(loaded, label) + strlen(label), "%95s", entry);
+    Toy toy = {0};
     if (*entry)
         info->tuning = plan(entry, &toy) && !(mock_fault("bound") && strstr(entry, "twist"))
                            ? TLF_TUNED
@@ -89,8 +89,8 @@ tlf_status __wrap_tlf_attention_query(const tlf_attention_args *args, tlf_call_i
         return TLF_UNSUPPORTED;
     Text text = {0};
     text_add(&text, "%s,splits=%d", toy.name, toy.splits);
-    if (toy.tokens)
-        text_add(&text, ",tokens=%d", toy.tokens);
+    if (toy.stages)
+        text_add(&text, ",stages=%d", toy.stages);
     if (toy.band)
         text_add(&text, ",band=%d", toy.band);
     snprintf(info->variant, sizeof info->variant, "%.95s", text.data);
@@ -106,7 +106,7 @@ static void pass_time(void *toy) {
 /* A call in a graph only takes time, and one outside it only computes. */
 __typeof__(tlf_attention) __real_tlf_attention;
 tlf_status __wrap_tlf_attention(const tlf_attention_args *args) {
-    Toy toy;
+    Toy toy = {0};
     if (!plan(args->exec.variant ? args->exec.variant : names[0], &toy))
         return TLF_UNSUPPORTED;
     mock_clock = fmax(mock_clock, 1);

@@ -13,7 +13,7 @@ file(REMOVE_RECURSE tuned)
 file(MAKE_DIRECTORY tuned)
 set(shape "attention --heads 1 --seq-q 4 --warm")
 set(tune "tune ${shape} --seq-k 8 --budget 600")
-set(best "toy_rich,splits=5,tokens=48")
+set(best "toy_rich,splits=5,stages=3")
 set(gpu "Mock \"H100\"")
 
 # 8 of toy_plain and 64 of toy_rich. toy_slow is tried once, and dropped.
