@@ -31,6 +31,7 @@ def every_call(device):
     experts = ref.random_nvfp4(device, 3, 32, 256, global_scale=[0.5, 0.25, 0.125])[0]
     bias = randn(device, F16, 48)
     sparse = tilefish.BlockSparse(ref.block_sparse(device, F16, 128, 256, (64, 64)), 64)
+    square = tilefish.BlockSparse(ref.block_sparse(device, F16, 128, 128, (64, 64)), 64)
 
     def calls(q):
         x, packed = q.flatten(2), q.flatten(0, 1)
@@ -49,6 +50,7 @@ def every_call(device):
             tilefish.nvfp4_grouped_gemm(rows, experts, ends),
             tilefish.quantize_nvfp4(rows, 0.01, scale_layout="blocked").dequantize(F16),
             tilefish.bsr_matmul(sparse, rows.T),
+            tilefish.bsr_matmul(square, sparse),
         )
 
     return calls, q

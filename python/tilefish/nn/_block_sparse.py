@@ -72,7 +72,7 @@ class BlockSparseLinear(Stored):
         dtype = target.dtype if target.dtype in _VALUE_TYPES else now.dtype
         if (dtype, target.device) != (now.dtype, now.device):
             self._plan(self._blocks, dtype, target.device)
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _stored_names(self, prefix: str) -> tuple[str, ...]:
         return tuple(f"{prefix}weight_{part}" for part in Blocks._fields[1:])
@@ -98,10 +98,11 @@ class BlockSparseLinear(Stored):
             raise ValueError(f"{prefix}weight: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "matrix": self.matrix.device}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "matrix": self.matrix.device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._plan(self._blocks, self._blocks.values.dtype, state["matrix"])
 
     def extra_repr(self) -> str:
