@@ -35,6 +35,11 @@ HEADLINES: tuple[tuple[str, record.Group | tuple[str, str]], ...] = (
     ),
     ("NVFP4 grouped GEMM, 4 shapes", record.GROUPED),
     ("Block-sparse, 8192^3, block 128, 78% sparse", ("bsr", "block 128, 78% sparse, equal rows")),
+    (
+        "4 Llama-3-8B layers, decode at batch 1",
+        ("end-to-end", "4 layers, decode, 1 x 2048 tokens"),
+    ),
+    ("4 Llama-3-8B layers, prefill", ("end-to-end", "4 layers, prefill, 1 x 2048 tokens")),
 )
 
 # By how many percent untuned may trail tuned, for each list in bench/tuning.

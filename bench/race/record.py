@@ -30,6 +30,8 @@ SUITES = {
     "nvfp4-plain": "NVFP4: plain GEMM and GEMV",
     "bsr": "Block-sparse, M = K = N = 8192: against dense",
     "bsr-peers": "Block-sparse, M = K = N = 8192: against sparse peers",
+    "end-to-end": "End to end: Llama-3-8B's layers, with NVFP4 weights",
+    "eager": "One eager attention call, by the host's clock",
     "accuracy": "Accuracy against fp64",
     "cpu": "The CPU back end",
 }

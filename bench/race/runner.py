@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import torch
 
-from . import accuracy, attention, bsr, cpu, machine, nvfp4, record
+from . import accuracy, attention, bsr, cpu, eager, end_to_end, machine, nvfp4, record
 from .contest import Job, Options, reason, variant_log
 from .record import OURS, Record, Row
 from .timing import device_works
@@ -34,6 +34,8 @@ JOBS = {
     "nvfp4-plain": nvfp4.plain_jobs,
     "bsr": bsr.dense_jobs,
     "bsr-peers": bsr.peer_jobs,
+    "end-to-end": end_to_end.jobs,
+    "eager": eager.jobs,
     "accuracy": accuracy.jobs,
     "cpu": cpu.jobs,
 }
