@@ -99,10 +99,13 @@ struct Decode<bf16> {
 //
 // Prepacked, the four threads of a row need the same eight scales. With SHARED_SCALES each converts
 // two of them, and they trade.
-template <class T, bool PREPACKED, bool SHARED_SCALES>
+//
+// With two WORDS it is either half of that share, and the addresses are those of the half.
+template <class T, bool PREPACKED, bool SHARED_SCALES, int WORDS = 4>
 struct RowShare {
     static constexpr bool ALL_SCALES = PREPACKED && !SHARED_SCALES;
-    uint32_t words[4];
+    static_assert(WORDS == 4 || (WORDS == 2 && !ALL_SCALES), "no other share is loaded");
+    uint32_t words[WORDS];
     uint32_t scale_bytes[ALL_SCALES ? 2 : 1];
 
     DEVICE void load(uint32_t codes, uint32_t scales) {
@@ -110,10 +113,15 @@ struct RowShare {
             uint2 bytes = load_shared64(scales);
             scale_bytes[0] = bytes.x, scale_bytes[1] = bytes.y;
         } else {
-            scale_bytes[0] = load_shared16(scales);
+            scale_bytes[0] = PREPACKED || WORDS == 4 ? load_shared16(scales) : load_shared8(scales);
         }
-        uint4 all = load_shared128(codes);
-        words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+        if constexpr (WORDS == 4) {
+            uint4 all = load_shared128(codes);
+            words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+        } else {
+            uint2 both = load_shared64(codes);
+            words[0] = both.x, words[1] = both.y;
+        }
     }
 
     // The register operands of k16 slices 2j and 2j + 1, two each.

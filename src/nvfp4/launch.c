@@ -6,13 +6,17 @@
 #include <math.h>
 
 extern tlf_image tlf_image_nvfp4_f16, tlf_image_nvfp4_bf16, tlf_image_nvfp4_stage;
+extern tlf_image tlf_image_nvfp4_sm80_f16, tlf_image_nvfp4_sm80_bf16;
 
 /* By variant, then fp16 or bf16. */
 static tlf_kernel kernels[][2] = {
 #define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
-    TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(tokens, rows, weights)),
+    TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(sm90, tokens, rows, weights)),
+#define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
+    TLF_TYPED_KERNELS(nvfp4_sm80, "nvfp4_" TLF_NVFP4_NAME(sm80, tokens, rows, weights)),
 #include "nvfp4/variants.def"
 #undef VARIANT
+#undef PORTABLE
 };
 
 /* The 16-bit [L, M, K] that the main kernel reads: a itself, or its copy in the workspace. */
@@ -67,6 +71,17 @@ static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int s
     return tlf_cuda_encode_map(scope, &spec, map);
 }
 
+static void set_pointers(const tlf_nvfp4_problem *problem, const tlf_tensor *a,
+                         tlf_nvfp4_params *p) {
+    p->a = a->data;
+    p->a_batch_stride = p->a_batched ? a->strides[0] : 0;
+    p->a_row_stride = a->strides[1];
+    p->a_k = (int32_t)a->shape[2];
+    p->unit_step_bytes = tlf_unit_offset(problem->n, 0, TLF_UNIT_K);
+    /* Unlike TMA, cp.async would read past a row that ends within its 16 bytes. */
+    p->codes_aligned = p->codes_aligned && problem->k % 32 == 0;
+}
+
 static tlf_status set_operands(const tlf_nvfp4_problem *problem, const tlf_nvfp4_variant *v,
                                const tlf_tensor *a, const tlf_cuda_scope *scope,
                                tlf_nvfp4_params *p) {
@@ -78,9 +93,13 @@ static tlf_status set_operands(const tlf_nvfp4_problem *problem, const tlf_nvfp4
     if (!problem->k)
         return TLF_OK;
     tlf_tensor codes[] = {codes_of(&p->halves[0]), codes_of(&p->halves[1])};
-    p->codes_by_tma = !v->prepacked && tlf_rows_aligned(&codes[0]) && tlf_rows_aligned(&codes[1]);
+    p->codes_aligned = !v->prepacked && tlf_rows_aligned(&codes[0]) && tlf_rows_aligned(&codes[1]);
     p->scales_by_word = scales_by_word(&p->halves[0]) && scales_by_word(&p->halves[1]);
-    for (int half = 0; p->codes_by_tma && half < 2; half++)
+    if (v->arch == TLF_SM80) {
+        set_pointers(problem, a, p);
+        return TLF_OK;
+    }
+    for (int half = 0; p->codes_aligned && half < 2; half++)
         TLF_TRY(encode(scope, &codes[half], 0, v->rows / 2, &p->code_maps[half]));
     TLF_TRY(encode(scope, a, 128, TLF_NVFP4_CHUNK, &p->chunk_map));
     return encode(scope, a, 128, v->tokens, &p->a_map);
@@ -132,8 +151,7 @@ tlf_status tlf_nvfp4_launch(const tlf_nvfp4_problem *problem, const tlf_nvfp4_pl
     TLF_TRY(set_operands(problem, v, &a, scope, &p));
     set_epilogue(problem, &p);
     tlf_kernel *kernel = &kernels[plan->choice.variant][a.dtype == TLF_BF16];
-    tlf_grid grid = {plan->blocks, 128 * (1 + v->consumers), plan->choice.splits,
-                     TLF_NVFP4_SHARED_BYTES};
+    tlf_grid grid = {plan->blocks, v->threads, plan->choice.splits, v->shared_bytes};
     if (plan->staged) {
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
         TLF_TRY(stage(problem, &a, !v->prepacked, scope));

@@ -11,15 +11,21 @@
 typedef struct tlf_nvfp4_params {
     tlf_tensor_map a_map;        /* (k, row, l), in boxes of a whole tile's tokens */
     tlf_tensor_map chunk_map;    /* the same in boxes of one chunk, for narrower tiles */
-    tlf_tensor_map code_maps[2]; /* (byte, row, l), for raw weights with `codes_by_tma` */
+    tlf_tensor_map code_maps[2]; /* (byte, row, l), for raw weights with `codes_aligned` */
     tlf_nvfp4_matrix halves[2];
     tlf_nvfp4_matrix a_nvfp4; /* only its global scale is read */
     int32_t half_offset;
-    int32_t codes_by_tma;
+    int32_t codes_aligned;  /* whether raw codes can be read 16 bytes at a time */
     int32_t scales_by_word; /* whether raw scales can be read four at a time */
     int32_t a_batched;
     int32_t streams; /* whether each weight is read by one tile only */
     int32_t stages;
+
+    /* Portable kernels have no tensor maps. These strides of a are in elements. */
+    const uint16_t *a;
+    int64_t a_batch_stride, a_row_stride;
+    int64_t unit_step_bytes; /* from a prepacked unit to that of the next step */
+    int32_t a_k;
 
     const int32_t *ends; /* NULL unless grouped */
     int32_t batch;       /* L: the batch entries, or the groups */
@@ -56,6 +62,12 @@ enum { TLF_NVFP4_SHARED_BYTES = 227 << 10, TLF_NVFP4_CONTROL_BYTES = 4608 };
 
 #define TLF_NVFP4_STAGE_BYTES(tokens, rows)                                                        \
     (((tokens)*TLF_UNIT_K * 2 + (rows) / TLF_UNIT_ROWS * TLF_UNIT_BYTES + 1023) / 1024 * 1024)
+
+/* A portable kernel's: the teams' rings, a buffer for each warpgroup, and the table of groups. */
+#define TLF_NVFP4_PORTABLE_BYTES(tokens, rows, parts, teams, stages)                               \
+    ((teams) * ((stages) * (tokens)*TLF_UNIT_K * 2 +                                               \
+                ((stages) + 1) * (rows) / TLF_UNIT_ROWS * TLF_UNIT_BYTES) +                        \
+     (parts)*TLF_NVFP4_STAGED_TOKENS * 64 + TLF_NVFP4_CONTROL_BYTES)
 
 enum { TLF_WEIGHTS_raw, TLF_WEIGHTS_prepacked };
 

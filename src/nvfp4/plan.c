@@ -7,15 +7,34 @@
 
 const tlf_nvfp4_variant tlf_nvfp4_variants[] = {
 #define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
-    {tokens, rows, consumers, TLF_WEIGHTS_##weights, cycles},
+    {tokens,                                                                                       \
+     rows,                                                                                         \
+     TLF_WEIGHTS_##weights,                                                                        \
+     cycles,                                                                                       \
+     TLF_SM90,                                                                                     \
+     128 * (1 + (consumers)),                                                                      \
+     TLF_NVFP4_SHARED_BYTES},
+#define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
+    {tokens,                                                                                       \
+     rows,                                                                                         \
+     TLF_WEIGHTS_##weights,                                                                        \
+     cycles,                                                                                       \
+     TLF_SM80,                                                                                     \
+     128 * (parts),                                                                                \
+     TLF_NVFP4_PORTABLE_BYTES(tokens, rows, parts, teams, stages)},
 #include "nvfp4/variants.def"
 #undef VARIANT
+#undef PORTABLE
 };
 
 static const char *const names[] = {
-#define VARIANT(tokens, rows, consumers, weights, cycles) TLF_NVFP4_NAME(tokens, rows, weights),
+#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+    TLF_NVFP4_NAME(sm90, tokens, rows, weights),
+#define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
+    TLF_NVFP4_NAME(sm80, tokens, rows, weights),
 #include "nvfp4/variants.def"
 #undef VARIANT
+#undef PORTABLE
 };
 const tlf_variant_names tlf_nvfp4_names = {names, TLF_COUNT(names)};
 
@@ -24,6 +43,7 @@ enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16, DEFAULT_STAGES = 8 };
 /* The model's constants, in SM cycles at 1.75 GHz, from timings on an H100. A sum is one token by
  * one weight row. */
 static const double TILE_CYCLES = 500;
+static const double REFILL_CYCLES = 2000; /* an estimate: portable tiles start on empty rings */
 static const double STORE_CYCLES_PER_SUM = 0.05;
 static const double SPLIT_CYCLES = 900;
 static const double SPLIT_CYCLES_PER_SUM = 0.2; /* of those that a block sends away */
@@ -53,6 +73,8 @@ static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
                          workload w) {
     double steps = (double)tlf_ceil_div(tlf_ceil_div(p->k, TLF_UNIT_K), w.splits);
     double sums = v->tokens * v->rows, fixed = TILE_CYCLES + sums * STORE_CYCLES_PER_SUM / w.splits;
+    if (v->arch == TLF_SM80)
+        fixed += REFILL_CYCLES;
     if (w.splits > 1)
         fixed += SPLIT_CYCLES + sums * (w.splits - 1) / w.splits * SPLIT_CYCLES_PER_SUM;
     double load = v->rows * (9.0 * TLF_UNIT_K / 16) / w.sharers / DRAM_BYTES_PER_CYCLE;
@@ -86,6 +108,15 @@ static int64_t count_tiles(const tlf_nvfp4_problem *p, const tlf_nvfp4_plan *pla
     return token_tiles * tlf_ceil_div(p->n, plan->tile_columns);
 }
 
+/* A block that splits K reuses its ring for the sums, and so does one tile only. Portable blocks
+ * gain nothing by staying, except to read the groups once, and up to two of them share an SM. */
+static int64_t most_blocks(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v, int splits,
+                           int64_t slots) {
+    if (p->ends)
+        return v->arch == TLF_SM80 ? 2 * slots : slots;
+    return splits > 1 || v->arch == TLF_SM80 ? TLF_MAX_EXTENT : slots;
+}
+
 /* Completes a plan whose variant, tokens and splits are set, and returns its expected cycles. */
 static double lay_out(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_nvfp4_plan *plan) {
     const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[plan->choice.variant];
@@ -93,8 +124,7 @@ static double lay_out(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_nvfp4_
     int64_t slots = tlf_max(gpu->clusters[splits], 1) * splits;
     plan->tile_columns = p->gated ? v->rows / 2 : v->rows;
     int64_t tiles = count_tiles(p, plan);
-    /* A block that splits K reuses its ring for the sums, and so does one tile only. */
-    plan->blocks = (int)tlf_min(tiles * splits, splits > 1 && !p->ends ? TLF_MAX_EXTENT : slots);
+    plan->blocks = (int)tlf_min(tiles * splits, most_blocks(p, v, splits, slots));
     if (p->ends)
         return grouped_cycles(p, v, plan->choice, slots, tlf_ceil_div(p->n, plan->tile_columns));
     double sharers = (double)tlf_max(tlf_ceil_div(p->m, v->tokens), 1);
@@ -116,7 +146,8 @@ static void search(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_choice ch
             *plan = candidate;
         }
         /* More splits pay only while the blocks are few. */
-        if (choice.splits || count_tiles(p, &candidate) * splits >= 2 * (int64_t)gpu->sms)
+        if (choice.splits || v->arch == TLF_SM80 ||
+            count_tiles(p, &candidate) * splits >= 2 * (int64_t)gpu->sms)
             break;
     }
 }
@@ -129,9 +160,12 @@ static tlf_status check_request(tlf_choice request, bool prepacked) {
     if (v->prepacked != prepacked)
         return TLF_REFUSE("variant %s does not read %s weights", name,
                           prepacked ? "prepacked" : "plain or blocked");
-    if (request.splits > TLF_MAX_CLUSTER)
+    int most_splits = v->arch == TLF_SM90 ? TLF_MAX_CLUSTER : 1;
+    if (request.splits > most_splits)
         return TLF_REFUSE("exec.variant has splits=%d; the limit is %d", request.splits,
-                          TLF_MAX_CLUSTER);
+                          most_splits);
+    if (v->arch == TLF_SM80)
+        return tlf_check_choices(request, TLF_CHOICE_SPLITS | TLF_CHOICE_BAND, tlf_nvfp4_names);
     /* A consumer waits for the next stage while it still holds the last. */
     if (request.stages == 1)
         return TLF_REFUSE("exec.variant has stages=1; expected 2 or more");
@@ -147,14 +181,15 @@ tlf_status tlf_nvfp4_plan_for(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tl
     for (int i = 0; i < TLF_COUNT(names); i++) {
         tlf_choice choice = request;
         choice.variant = i;
-        if (request.variant == TLF_ANY_VARIANT ? tlf_nvfp4_variants[i].prepacked == prepacked
+        const tlf_nvfp4_variant *v = &tlf_nvfp4_variants[i];
+        if (request.variant == TLF_ANY_VARIANT ? v->prepacked == prepacked && v->arch == gpu->arch
                                                : request.variant == i)
             search(p, gpu, choice, &best, plan);
     }
     if (best == INFINITY)
         return TLF_REFUSE("exec.variant asks for more splits or stages than shared memory holds");
     tlf_choice *chosen = &plan->choice;
-    if (!chosen->stages)
+    if (!chosen->stages && tlf_nvfp4_variants[chosen->variant].arch == TLF_SM90)
         chosen->stages =
             (int)tlf_min(most_stages(&tlf_nvfp4_variants[chosen->variant]), DEFAULT_STAGES);
     if (!chosen->band)

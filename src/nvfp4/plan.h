@@ -6,13 +6,15 @@
 
 extern const tlf_variant_names tlf_nvfp4_names;
 
-#define TLF_NVFP4_NAME(tokens, rows, weights) "sm90_t" #tokens "_r" #rows "_" #weights
+#define TLF_NVFP4_NAME(arch, tokens, rows, weights) #arch "_t" #tokens "_r" #rows "_" #weights
 
 /* A row of variants.def. */
 typedef struct tlf_nvfp4_variant {
-    int tokens, rows, consumers;
+    int tokens, rows;
     bool prepacked;
     int cycles;
+    int arch;
+    int threads, shared_bytes;
 } tlf_nvfp4_variant;
 
 extern const tlf_nvfp4_variant tlf_nvfp4_variants[];

@@ -13,21 +13,21 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/ring.cuh"
-#include "nvfp4/codes.h"
 #include "nvfp4/epilogue.cuh"
+#include "nvfp4/weights.cuh"
 
 template <class T, int TOKENS, int ROWS, int CONSUMERS, bool PREPACKED>
 struct Gemm {
-    static constexpr int ACCS = ROWS / 64 / CONSUMERS, WARPS = 4 * CONSUMERS, HALF_ROWS = ROWS / 2;
+    static constexpr int ACCS = ROWS / 64 / CONSUMERS, WARPS = 4 * CONSUMERS;
     static_assert(ACCS == 1 || ACCS == 2, "a warpgroup owns 64 or 128 rows");
     static constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP, BLOCKS_PER_SM = 1;
     static constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = 56;
     static constexpr int CONSUMER_REGISTERS =
         (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
-    // A half holds prepacked units, or else 64 bytes of codes for each row and then 8 of scales.
-    static constexpr int HALF_BYTES = HALF_ROWS / TLF_UNIT_ROWS * TLF_UNIT_BYTES;
-    static constexpr int RAW_CODE_BYTES = HALF_ROWS * 64;
+    using Weights = WeightTile<ROWS, WARPGROUP>;
+    using Units = typename Weights::Units;
+    static constexpr int HALF_BYTES = Weights::HALF_BYTES, RAW_CODE_BYTES = Weights::RAW_CODE_BYTES;
     static_assert(HALF_BYTES % 128 == 0, "TMA writes to multiples of 128 bytes");
 
     static constexpr int STRIP_BYTES = TOKENS * 128;
@@ -48,27 +48,9 @@ struct Gemm {
         return shared_base() + stage * STAGE_BYTES + 2 * STRIP_BYTES + half * HALF_BYTES;
     }
 
-    static DEVICE int first_row(const Params &p, const Tile &t, int half) {
-        return t.column + half * p.half_offset;
-    }
-
-    // The units of a half that exist. The rest of its stage keeps old bytes, for rows never stored.
-    struct Units {
-        const uint8_t *at;
-        uint32_t bytes;
-
-        DEVICE Units(const Params &p, const Tile &t, int half, int step) {
-            const tlf_nvfp4_matrix &m = p.halves[half];
-            int row = first_row(p, t, half);
-            at = m.data + t.l * m.data_batch_stride + tlf_unit_offset(p.n, row, step * TLF_UNIT_K);
-            bytes = (unsigned)(min(max(p.n - row, 0), HALF_ROWS) + TLF_UNIT_ROWS - 1) /
-                    TLF_UNIT_ROWS * TLF_UNIT_BYTES;
-        }
-    };
-
     static DEVICE void start_copies(const Params &p, const Tile &t, const Stages &ring) {
         Units units[2] = {{p, t, 0, t.step}, {p, t, 1, t.step}};
-        int raw_bytes = p.codes_by_tma ? 2 * RAW_CODE_BYTES : 0,
+        int raw_bytes = p.codes_aligned ? 2 * RAW_CODE_BYTES : 0,
             width = CHUNK * chunks_of(t.tokens);
         barrier_expect(ring.full(), width * TLF_UNIT_K * 2 +
                                         (PREPACKED ? units[0].bytes + units[1].bytes : raw_bytes));
@@ -78,7 +60,7 @@ struct Gemm {
             if (PREPACKED && units[half].bytes)
                 copy_bytes(to, units[half].at, units[half].bytes, ring.full(),
                            p.streams ? Keep::BRIEFLY : Keep::NORMAL);
-            if (!PREPACKED && p.codes_by_tma)
+            if (!PREPACKED && p.codes_aligned)
                 copy_box(to, p.code_maps[half], ring.full(), t.step * (TLF_UNIT_K / 2),
                          first_row(p, t, half), p.halves[half].data_batch_stride ? t.l : 0);
         }
@@ -94,60 +76,13 @@ struct Gemm {
                          t.step * TLF_UNIT_K + 64 * strip, t.token + token, p.a_batched ? t.l : 0);
     }
 
-    // One producer thread's part in fetching raw scales four at a time: a word of every 64th row.
-    struct ScaleWords {
-        static constexpr int PER_HALF = (HALF_ROWS + 63) / 64;
-        const uint8_t *next[2][PER_HALF];
-
-        // Rows past the matrix repeat its last, and are never stored.
-        DEVICE ScaleWords(const Params &p, const Tile &t) {
-#pragma unroll
-            for (int i = 0; i < 2 * PER_HALF; i++) {
-                int row = first_row(p, t, i % 2) + i / 2 * 64 + threadIdx.x / 2;
-                next[i % 2][i / 2] = tlf_nvfp4_raw_scale_at(
-                    &p.halves[i % 2], t.l, min(row, p.n - 1), t.step * 8 + threadIdx.x % 2 * 4);
-            }
-        }
-
-        DEVICE void copy(const Params &p, int step, int stage) {
-            bool inside = step * TLF_UNIT_K + (int)threadIdx.x % 2 * 64 < p.halves[0].k;
-#pragma unroll
-            for (int i = 0; i < 2 * PER_HALF; i++) {
-                int half = i % 2, word = i / 2 * WARPGROUP + threadIdx.x;
-                if (HALF_ROWS % 64 == 0 || word < 2 * HALF_ROWS)
-                    copy_word(half_at(stage, half) + RAW_CODE_BYTES + 4 * word, next[half][i / 2],
-                              inside);
-                next[half][i / 2] += p.halves[half].layout == TLF_NVFP4_PLAIN ? 8 : 1024;
-            }
-        }
-    };
-
-    // Whatever of a raw half is too ill aligned for the faster ways. Outside the matrix are zeros.
-    static DEVICE void gather_bytes(const Params &p, const Tile &t, int half, uint32_t to) {
-        const tlf_nvfp4_matrix &m = p.halves[half];
-#pragma unroll 1
-        for (int i = threadIdx.x; i < 8 * HALF_ROWS; i += WARPGROUP) {
-            int r = first_row(p, t, half) + i / 8, block = t.step * 8 + i % 8;
-            bool inside = r < p.n && block * TLF_NVFP4_BLOCK < m.k;
-            if (!p.scales_by_word)
-                store_shared8(to + RAW_CODE_BYTES + i,
-                              inside ? *tlf_nvfp4_raw_scale_at(&m, t.l, r, block) : 0);
-            if (!p.codes_by_tma) {
-                const uint8_t *at = m.data + t.l * m.data_batch_stride + r * m.data_row_stride;
-                uint64_t codes = inside ? tlf_load_bytes8(at + block * 8) : 0;
-                store_shared32(to + 8 * i, codes);
-                store_shared32(to + 8 * i + 4, codes >> 32);
-            }
-        }
-    }
-
     static DEVICE void produce(const Params &p, int warp) {
         if (PREPACKED && warp > 0)
             return;
         Stages ring(shared_base() + RING_AT);
         Schedule schedule(p, groups());
         for (Tile t; schedule.next(p, t);) {
-            ScaleWords words(p, t);
+            typename Weights::ScaleWords words(p, t);
 #pragma unroll 1
             for (; t.step < t.end_step; t.step++, ring.advance(p.stages)) {
                 ring.wait_empty();
@@ -155,12 +90,7 @@ struct Gemm {
                     start_copies(p, t, ring);
                 if (PREPACKED)
                     continue;
-                if (p.scales_by_word)
-                    words.copy(p, t.step, ring.stage);
-                if (!p.scales_by_word || !p.codes_by_tma) {
-                    gather_bytes(p, t, 0, half_at(ring.stage, 0));
-                    gather_bytes(p, t, 1, half_at(ring.stage, 1));
-                }
+                Weights::copy_raw_rest(p, t, t.step, words, half_at(ring.stage, 0));
                 barrier_track_words(ring.full());
                 __syncwarp();
                 barrier_arrive_if(lane_index() == 0, ring.full());
@@ -336,6 +266,7 @@ struct Gemm {
     }
 };
 
+#define PORTABLE(...)
 #define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
     TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_##weights, Params,                                 \
                Gemm<TLF_ELEMENT, tokens, rows, consumers, TLF_WEIGHTS_##weights>)

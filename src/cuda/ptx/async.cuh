@@ -22,6 +22,14 @@ DEVICE void copy_async(uint32_t to, const void *from, bool valid) {
     copy_async_part(to, from, valid ? 16 : 0);
 }
 
+// Does nothing unless `condition` holds. Predicated, so that a main loop has no branch.
+DEVICE void copy_async_if(bool condition, uint32_t to, const void *from, bool valid = true) {
+    asm volatile("{\n.reg .pred p, ignore;\nsetp.ne.b32 p, %2, 0;\nsetp.eq.b32 ignore, %3, 0;\n"
+                 "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore;\n}" ::"r"(to),
+                 "l"(from), "r"((int)condition), "r"((int)valid)
+                 : "memory");
+}
+
 // Closes a group, which may be empty.
 DEVICE void async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");

@@ -4,7 +4,8 @@
 // register i holds columns 2q and 2q + 1 of row g of matrix i, or with TRANSPOSE of its transpose.
 #pragma once
 
-#include "cuda/ptx/thread.cuh"
+#include "cuda/fragment.cuh"
+#include "cuda/ptx/shared.cuh"
 
 template <bool TRANSPOSE>
 DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
@@ -20,9 +21,10 @@ DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
                      : "memory");
 }
 
-// Hopper only.
+// Portable code has no such instruction, and stores a word of each matrix in turn.
 template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t address, uint4 m) {
+#if TLF_HOPPER
     if constexpr (TRANSPOSE)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                      :
@@ -33,4 +35,12 @@ DEVICE void store_matrices(uint32_t address, uint4 m) {
                      :
                      : "r"(address), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
                      : "memory");
+#else
+    uint32_t matrices[] = {m.x, m.y, m.z, m.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        store_shared32(__shfl_sync(ALL_LANES, address, 8 * i + lane_index() / 4) +
+                           lane_index() % 4 * 4,
+                       TRANSPOSE ? transpose_8x8(matrices[i]) : matrices[i]);
+#endif
 }

@@ -9,6 +9,12 @@ DEVICE uint32_t shared_base() {
     return (uint32_t)__cvta_generic_to_shared(dynamic_shared);
 }
 
+DEVICE uint32_t load_shared8(uint32_t address) {
+    uint32_t value;
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
+
 DEVICE uint32_t load_shared16(uint32_t address) {
     uint32_t value;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
