@@ -1,0 +1,194 @@
+"""Loading and converting whole models, against the same models with decoded weights in fp32."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+import reference as ref
+import tilefish
+from models import SIZES, assert_logits, eager_copy, small_model, transformers
+from tilefish.nn import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear, convert_mlps
+
+load_model = pytest.importorskip("tilefish.transformers").load_model
+safetensors = pytest.importorskip("safetensors.torch")
+load_file, save_file = safetensors.load_file, safetensors.save_file
+pytestmark = pytest.mark.unpoisoned
+
+E4M3 = torch.float8_e4m3fn
+FP8_LAYER = "model.layers.0.self_attn.o_proj"
+
+
+def check(model, wide, tolerance=0.02):
+    ids = torch.randint(1, wide.config.vocab_size, (2, 9))
+    assert_logits(model(ids.to(model.device)).logits, wide(ids).logits, tolerance)
+
+
+def reloaded(model, tensors, folder):
+    """transformers' own reading of dense tensors."""
+    model.config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+    return eager_copy(type(model).from_pretrained(folder, experts_implementation="eager"))
+
+
+def export(model, folder, pattern=r"(_proj|\.w\d)\.weight$"):
+    """Writes `model` as ModelOpt would, with one FP8 layer, and returns it with decoded weights."""
+    model.save_pretrained(folder)
+    stored = load_file(folder / "model.safetensors")
+    decoded = {name: x.float() for name, x in stored.items()}
+    for name, weight in decoded.items():
+        if name == f"{FP8_LAYER}.weight":
+            scale = weight.abs().amax(1, keepdim=True) / 448
+            stored |= {name: (weight / scale).to(E4M3), f"{name}_scale": scale}
+            decoded[name] = stored[name].float() * scale
+        elif re.search(pattern, name):
+            x = tilefish.quantize_nvfp4(weight)
+            stored |= {name: x.data, f"{name}_scale": x.scales.view(E4M3)}
+            stored[f"{name}_scale_2"] = x.global_scale[0]
+            decoded[name] = ref.decode(x.data, x.scales, x.global_scale).float()
+    (folder / "model.safetensors").unlink()
+    save_file(stored, folder / "model.safetensors")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    return reloaded(model, decoded, folder / "decoded")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
+def test_modelopt_folder(device, family, tmp_path, monkeypatch, capsys):
+    wide = export(small_model(family, attention_bias=True), tmp_path)
+    monkeypatch.delattr(tilefish.NVFP4, "dequantize")
+    model = load_model(tmp_path, device=device)
+    assert "Loading NVFP4 model: 100%" in capsys.readouterr().err
+    layer = model.model.layers[1]
+    assert isinstance(layer.self_attn.o_proj, NVFP4Linear)
+    assert isinstance(getattr(layer.mlp, "experts", layer.mlp), NVFP4GatedMLP | NVFP4Experts)
+    tied = model.lm_head.weight is model.model.embed_tokens.weight
+    assert tied == model.config.tie_word_embeddings == (family == "gemma2")
+    check(model, wide)
+
+
+def test_experts_left_in_16_bits(tmp_path):
+    wide = export(small_model("mixtral"), tmp_path, r"q_proj\.weight$")
+    check(load_model(tmp_path, progress=False), wide)
+
+
+def test_dense_weights_are_never_allocated(tmp_path, monkeypatch):
+    export(small_model("llama"), tmp_path)
+    devices, reset = set(), torch.nn.Linear.reset_parameters
+    monkeypatch.setattr(
+        torch.nn.Linear, "reset_parameters", lambda m: devices.add(m.weight.device) or reset(m)
+    )
+    load_model(tmp_path, progress=False)
+    assert devices == {torch.device("meta")}
+    assert not torch.nn.Linear(1, 1).weight.is_meta
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
+def test_convert_save_and_load(family, tmp_path):
+    if family == "gpt2":
+        config = transformers.GPT2Config(
+            vocab_size=96, n_embd=64, n_layer=2, n_head=2, initializer_range=0.1
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+    else:
+        model = small_model(family)
+    wide = eager_copy(model.requires_grad_(False))
+    for name, weight in wide.named_parameters():
+        if ".mlp." in name and weight.dim() > 1 and not name.endswith("gate.weight"):
+            rows = weight.mT if family == "gpt2" else weight
+            for part in rows.chunk(2 if name.endswith("gate_up_proj") else 1, dim=-2):
+                x = tilefish.quantize_nvfp4(part)
+                part.copy_(ref.decode(x.data, x.scales, x.global_scale))
+    assert len(convert_mlps(model)) == 2
+    check(model, wide)
+    model.save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=False)
+    check(load_model(tmp_path, progress=False), wide)
+
+
+@pytest.mark.parametrize(
+    "name, change, message",
+    [
+        ("model.norm.weight", None, "is missing"),
+        ("model.norm.weight", lambda x: x[1:], r"holds \[63\] values"),
+        ("model.norm.weight", lambda x: x * ref.NAN, "is NaN"),
+        (f"{FP8_LAYER}.weight_scale", None, "is missing"),
+    ],
+)
+def test_bad_tensors_are_refused_by_name(tmp_path, name, change, message):
+    export(small_model("llama"), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensor = tensors.pop(name)
+    (tmp_path / "model.safetensors").unlink()
+    save_file(tensors | ({name: change(tensor)} if change else {}), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{name} {message}"):
+        load_model(tmp_path, progress=False)
+
+
+def test_a_configuration_that_does_not_fit(tmp_path):
+    export(small_model("llama"), tmp_path)
+    path = tmp_path / "config.json"
+    settings = json.loads(path.read_text())
+    path.write_text(json.dumps(settings | {"intermediate_size": 32}))
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.gate_proj holds \[96, 64\] values"):
+        load_model(tmp_path, progress=False)
+    path.write_text(json.dumps(settings | {"num_hidden_layers": 1}))
+    with pytest.warns(UserWarning, match=r"no place for .* model\.layers\.1"):
+        load_model(tmp_path, progress=False)
+
+
+def test_modelopt_sample(samples, tmp_path):
+    path = shutil.copy(samples / "nvfp4/modelopt_w4a16_nvfp4_v1.safetensors", tmp_path)
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "head_dim"), 16)
+    sizes |= {key: 1 for key in SIZES if key.startswith("num_")}
+    model, stored = small_model("llama", **sizes), load_file(path)
+    decoded = {name: x.float() for name, x in stored.items() if name.endswith("weight")}
+    for name in decoded:
+        if f"{name}_scale" in stored:
+            scales = stored[f"{name}_scale"].view(torch.uint8)
+            decoded[name] = ref.decode(stored[name], scales, stored[f"{name}_scale_2"]).float()
+    model.config.save_pretrained(tmp_path)
+    check(load_model(tmp_path, progress=False), reloaded(model, decoded, tmp_path / "decoded"))
+
+
+def test_folder_written_by_compressed_tensors(tmp_path):
+    package = pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = small_model("llama").float()
+    wide = eager_copy(model)
+    settings = quantization.QuantizationConfig(
+        config_groups={"NVFP4A16": ["Linear"]}, ignore=["lm_head"]
+    )
+    quantization.apply_quantization_config(model, settings)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "weight_scale"):
+            scheme, weight = layer.quantization_scheme.weights, layer.weight
+            overall = generate_gparam(weight.min(), weight.max())
+            blocks = weight.unflatten(1, (-1, 16))
+            scale, zero = calculate_qparams(blocks.amin(2), blocks.amax(2), scheme, overall)
+            layer.weight_global_scale.data.copy_(overall)
+            layer.weight_scale.data.copy_(scale)
+            values = quantization.fake_quantize(weight, scale, zero, scheme, global_scale=overall)
+            wide.get_submodule(name).weight.copy_(values)
+    compressor = package.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    compressor.update_config(tmp_path)
+
+    assert "nvfp4-pack-quantized" in (tmp_path / "config.json").read_text()
+    matrices = tilefish.load_nvfp4(tmp_path)
+    assert len(matrices) == 14
+    for name, matrix in matrices.items():
+        want = wide.get_submodule(name).weight
+        torch.testing.assert_close(matrix.dequantize(), want, rtol=1e-6, atol=0)
+    check(load_model(tmp_path, dtype=torch.float16, progress=False), wide)
+
+
+def test_documented_examples(device, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    code = "\n".join(ref.examples("pytorch.md"))
+    choice = '"cuda" if torch.cuda.is_available() else "cpu"'
+    assert choice in code
+    exec(code.replace(choice, repr(device)), {})
