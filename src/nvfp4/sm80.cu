@@ -10,6 +10,7 @@
 // Shared memory: each team's rings | output buffers | group table. The weights' ring is one stage
 // deeper than the tokens', as they come from further away. A token's step is 256 bytes, in pieces
 // of 16 whose index is XORed with token % 8.
+#include "cuda/device.h"
 #include "cuda/ptx/async.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "nvfp4/epilogue.cuh"
@@ -36,9 +37,9 @@ struct Gemm {
     static constexpr int BUFFER_BYTES = TLF_NVFP4_STAGED_TOKENS * 64;
     static constexpr int GROUPS_AT = BUFFERS_AT + PARTS * BUFFER_BYTES;
     static_assert(STAGES >= 2 && TEAM_BYTES % 128 == 0, "the swizzle spans 128 bytes");
-    static_assert(GROUPS_AT + GroupTable::BYTES <=
-                      TLF_NVFP4_PORTABLE_BYTES(TOKENS, ROWS, PARTS, TEAMS, STAGES),
-                  "the launch gives enough");
+    static constexpr int BYTES = TLF_NVFP4_PORTABLE_BYTES(TOKENS, ROWS, PARTS, TEAMS, STAGES);
+    static_assert(GROUPS_AT + GroupTable::BYTES <= BYTES && BYTES <= TLF_SM80_SHARED_BYTES,
+                  "everything fits");
 
     // Accumulator a of warp w has unit 4a + w of each half.
     using Sums = float[ACCS][COUNT];
@@ -141,32 +142,7 @@ struct Gemm {
         }
     };
 
-    struct Loader {
-        uint32_t weight_ring;
-        TokenCopier tokens;
-        std::conditional_t<PREPACKED, UnitCopier, RawCopier> weights;
-
-        DEVICE Loader(const Params &p, const Tile &t, uint32_t rings)
-            : weight_ring(rings + WEIGHTS_AT), tokens(p, t, rings), weights(p, t, weight_ring) {}
-
-        // A group of copies is the weights of one step and then its tokens, from two calls.
-        DEVICE void refill(const Params &p, const Tile &t, int token_offset, int weight_offset) {
-            tokens.copy(p, token_offset);
-            async_commit();
-            weights.copy(p, t, weight_ring, weight_offset);
-        }
-
-        DEVICE void fill(const Params &p, const Tile &t) {
-#pragma unroll 1
-            for (int stage = 0; stage <= STAGES; stage++) {
-                weights.copy(p, t, weight_ring, stage * WEIGHT_BYTES);
-                if (stage == STAGES)
-                    break;
-                tokens.copy(p, stage * TOKEN_BYTES);
-                async_commit();
-            }
-        }
-    };
+    using WeightCopier = std::conditional_t<PREPACKED, UnitCopier, RawCopier>;
 
     using Share = RowShare<T, PREPACKED, true, WORDS>;
 
@@ -176,7 +152,7 @@ struct Gemm {
         static constexpr int UNIT_SCALES = PREPACKED ? TLF_UNIT_BYTES : 64;
 
         uint32_t tokens, codes, scales;
-        int token_offset = 0, weight_offset = 0;
+        int token_offset = 0, weight_offset = 0, spent_weight_offset = STAGES * WEIGHT_BYTES;
 
         DEVICE Reader(uint32_t rings, int warp) {
             int lane = lane_index(), word = warp / 4 % SHARERS * WORDS;
@@ -189,6 +165,7 @@ struct Gemm {
         }
 
         DEVICE void advance() {
+            spent_weight_offset = weight_offset;
             token_offset =
                 token_offset == WEIGHTS_AT - TOKEN_BYTES ? 0 : token_offset + TOKEN_BYTES;
             weight_offset =
@@ -239,12 +216,20 @@ struct Gemm {
     }
 
     // Operands are fetched a slice ahead. So the barrier comes before a step's last slice, whose
-    // products then hide the refill and the next step's first loads.
+    // products then hide the next step's first loads. A step starts the copies of the one STAGES
+    // later as one group: its weights at once, and its tokens when the barrier has freed their
+    // place.
     static DEVICE void multiply_run(const Params &p, const Tile &t, int team, int warp,
                                     Sums &sums) {
         uint32_t rings = shared_base() + team * TEAM_BYTES, chunks[2][CHUNKS][4];
-        Loader loader(p, t, rings);
-        loader.fill(p, t);
+        TokenCopier tokens(p, t, rings);
+        WeightCopier weights(p, t, rings + WEIGHTS_AT);
+#pragma unroll 1
+        for (int stage = 0; stage < STAGES; stage++) {
+            weights.copy(p, t, rings + WEIGHTS_AT, stage * WEIGHT_BYTES);
+            tokens.copy(p, stage * TOKEN_BYTES);
+            async_commit();
+        }
         Reader reader(rings, warp);
         Share shares[ACCS][2];
         Decoded decoded;
@@ -254,6 +239,7 @@ struct Gemm {
         reader.load(0, chunks[0]);
 #pragma unroll 1
         for (int step = t.step; step < t.end_step; step++) {
+            weights.copy(p, t, rings + WEIGHTS_AT, reader.spent_weight_offset);
 #pragma unroll
             for (int slice = 0; slice < SLICES; slice++) {
                 if (slice % 2 == 0)
@@ -263,7 +249,8 @@ struct Gemm {
                 } else {
                     async_wait<STAGES - 2>();
                     team_sync(team);
-                    loader.refill(p, t, reader.token_offset, reader.weight_offset);
+                    tokens.copy(p, reader.token_offset);
+                    async_commit();
                     reader.advance();
                     reader.load(shares);
                     reader.load(0, chunks[0]);
