@@ -69,6 +69,12 @@ static tlf_status name_gpu(const tlf_gpu *gpu, const char **name) {
     return status;
 }
 
+/* The portable kernels have their own entries, since one GPU may run either family. */
+static void write_key(const tlf_call *call, tlf_key *key) {
+    call->planner->write_key(call->state, key);
+    tlf_key_add(key, "portable", call->gpu->arch == TLF_SM80);
+}
+
 tlf_status tlf_call_plan(tlf_call *call, const tlf_planner *planner, void *state) {
     call->planner = planner;
     call->state = state;
@@ -78,7 +84,7 @@ tlf_status tlf_call_plan(tlf_call *call, const tlf_planner *planner, void *state
     const char *gpu = NULL;
     char variant[TLF_VARIANT_BYTES];
     tlf_key key;
-    planner->write_key(state, &key);
+    write_key(call, &key);
     TLF_TRY(name_gpu(call->gpu, &gpu));
     TLF_TRY(tlf_tuning_find(gpu, &key, variant));
     if (*variant) {
@@ -103,7 +109,7 @@ tlf_status tlf_call_describe(const tlf_call *call, tlf_call_info *info) {
     tlf_call_info filled = info_of(call);
     if (call->planner && info && info->struct_size > offsetof(tlf_call_info, problem)) {
         tlf_key key;
-        call->planner->write_key(call->state, &key);
+        write_key(call, &key);
         memcpy(filled.problem, key.text, key.length);
     }
     return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_call_info, variant), &filled, sizeof filled);

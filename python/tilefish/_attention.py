@@ -187,6 +187,17 @@ def scaled_dot_product_attention(
     It raises NotImplementedError for dropout, gradients, types other than fp16 and bf16, and values
     whose head dim is not the keys'.
     """
+    # The usual call needs no reshaping, and looking at the shapes would be a fifth of its cost.
+    # Whatever the library refuses is done, or explained, below.
+    if attn_mask is None and dropout_p == 0 and not tracing():
+        try:
+            if enable_gqa or query.size(1) == key.size(1):
+                out = torch.empty_like(query)
+                _native.sdpa(query, key, value, out, is_causal, scale, None, variant)
+                return out
+        except (AttributeError, IndexError, TypeError, ValueError, NotImplementedError):
+            pass
+
     q_shape = require("query", query, Tensor).shape
     k_shape = require("key", key, Tensor).shape
     v_shape = require("value", value, Tensor).shape

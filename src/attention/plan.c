@@ -192,6 +192,8 @@ tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_gpu 
                         ? 1
                         : TLF_COUNT(candidates);
         for (int j = 0; j < count; j++) {
+            if (j && candidates[j] > t.longest)
+                continue;
             tlf_attention_plan candidate = {.choice = {.variant = i, .splits = candidates[j]}};
             double cycles = lay_out(p, gpu, &t, &candidate);
             if (cycles < best) {

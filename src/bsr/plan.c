@@ -32,7 +32,10 @@ static int cluster_for(tlf_bsr_variant v, int64_t n, tlf_choice request) {
         return request.cluster;
     int64_t tiles = tlf_ceil_div(n, v.columns);
     bool little_waste = tiles % DEFAULT_CLUSTER == 0 || tiles > (int64_t)8 * DEFAULT_CLUSTER;
-    return little_waste ? DEFAULT_CLUSTER : 1;
+    /* Sharing A ties blocks together, which costs more than it saves unless A is at least half of
+     * a step's loads, or the tile is so flat that L2 binds hard. */
+    bool pays = v.stack == 1 && (v.height >= v.columns || v.columns >= 8 * v.height);
+    return pays && little_waste ? DEFAULT_CLUSTER : 1;
 }
 
 static int64_t strips_for(tlf_bsr_variant v, int64_t n, int cluster) {
@@ -224,6 +227,9 @@ static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clu
     double strip_bytes = 2.0 * (double)tlf_max(a->cols, 1) * (double)strip_columns;
     double band_bytes = 2.0 * (double)a->counts.pieces * a->format.height * TLF_BSR_SLICE /
                         (double)tlf_max(a->counts.bands, 1);
+    /* Half as many do where A stays in L2 too, or where stacks sweep B in step with each other. */
+    if (a->format.stack > 1 || !tlf_bsr_crowds_l2(a->storage.bytes, gpu))
+        return (int64_t)fmax((double)gpu->l2_bytes / 6 / strip_bytes, 1);
     return (int64_t)fmax((double)gpu->l2_bytes / 3 / strip_bytes,
                          round(sqrt((double)clusters * band_bytes / strip_bytes)));
 }
@@ -270,7 +276,7 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
         plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
     TLF_TRY(plan_schedule(problem, gpu, request.band, plan));
-    plan->streams_a = plan->schedule.strips == 1 && tlf_bsr_crowds_l2(a->storage.bytes, gpu);
+    plan->streams_a = plan->schedule.panel_strips == 1 && tlf_bsr_crowds_l2(a->storage.bytes, gpu);
     return TLF_OK;
 }
 

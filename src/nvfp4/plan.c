@@ -38,14 +38,16 @@ static const char *const names[] = {
 };
 const tlf_variant_names tlf_nvfp4_names = {names, TLF_COUNT(names)};
 
-enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16, DEFAULT_STAGES = 8 };
+enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16, DEFAULT_STAGES = 6 };
 
 /* The model's constants, in SM cycles at 1.75 GHz, from timings on an H100. A sum is one token by
  * one weight row. */
 static const double TILE_CYCLES = 500;
 static const double REFILL_CYCLES = 2000; /* an estimate: portable tiles start on empty rings */
 static const double STORE_CYCLES_PER_SUM = 0.05;
-static const double SPLIT_CYCLES = 900;
+static const double SPLIT_CYCLES = 200; /* for each split */
+static const double RELAUNCH_CYCLES =
+    2500; /* a block that splits does one tile, and then the next starts */
 static const double SPLIT_CYCLES_PER_SUM = 0.2; /* of those that a block sends away */
 static const double DRAM_BYTES_PER_CYCLE = 1700;
 
@@ -76,7 +78,8 @@ static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
     if (v->arch == TLF_SM80)
         fixed += REFILL_CYCLES;
     if (w.splits > 1)
-        fixed += SPLIT_CYCLES + sums * (w.splits - 1) / w.splits * SPLIT_CYCLES_PER_SUM;
+        fixed += SPLIT_CYCLES * w.splits + (w.tiles * w.splits > slots ? RELAUNCH_CYCLES : 0) +
+                 sums * (w.splits - 1) / w.splits * SPLIT_CYCLES_PER_SUM;
     double load = v->rows * (9.0 * TLF_UNIT_K / 16) / w.sharers / DRAM_BYTES_PER_CYCLE;
     int64_t waves = w.tiles * w.splits / slots, rest = w.tiles * w.splits % slots;
     return (double)waves * (steps * fmax(v->cycles, (double)slots * load) + fixed) +
@@ -189,6 +192,7 @@ tlf_status tlf_nvfp4_plan_for(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tl
     if (best == INFINITY)
         return TLF_REFUSE("exec.variant asks for more splits or stages than shared memory holds");
     tlf_choice *chosen = &plan->choice;
+    /* Too many loads in flight make DRAM slower. */
     if (!chosen->stages && tlf_nvfp4_variants[chosen->variant].arch == TLF_SM90)
         chosen->stages =
             (int)tlf_min(most_stages(&tlf_nvfp4_variants[chosen->variant]), DEFAULT_STAGES);
