@@ -1,17 +1,18 @@
 /* From a planned attention problem to kernel parameters and launches. */
 #include "cuda/launch.h"
 #include "attention/merge.h"
-#include "attention/params.h"
 #include "attention/plan.h"
 
 #include <math.h>
 
-extern tlf_image tlf_image_attention_f16, tlf_image_attention_bf16;
+extern tlf_image tlf_image_attention_sm90_f16, tlf_image_attention_sm90_bf16;
+extern tlf_image tlf_image_attention_sm80_f16, tlf_image_attention_sm80_bf16;
 
 /* By variant, then fp16 or bf16. */
 static tlf_kernel kernels[][2] = {
-#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
-    TLF_TYPED_KERNELS(attention, "attention_sm90_d" #dim "_q" #rows "_k" #keys "_" #kind),
+#define VARIANT(arch, dim, rows, keys, stages, q_stages, kind, cycles)                             \
+    TLF_TYPED_KERNELS(attention_##arch,                                                            \
+                      "attention_" #arch "_d" #dim "_q" #rows "_k" #keys "_" #kind),
 #include "attention/variants.def"
 #undef VARIANT
 };
@@ -36,6 +37,10 @@ static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cu
     TLF_TRY(encode(scope, &problem->q, (int)p->pack.value, (int)p->tile_queries.value, &p->q_map));
     TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, p->segment, &p->k_map));
     return encode(scope, has_keys ? &problem->v : &problem->q, 1, p->segment, &p->v_map);
+}
+
+static tlf_row_source source_of(const tlf_tensor *t) {
+    return (tlf_row_source){t->data, {0, t->strides[0], t->strides[1], t->strides[2]}};
 }
 
 static void set_schedule(const tlf_attention_problem *problem, const tlf_attention_plan *plan,
@@ -109,10 +114,16 @@ tlf_status tlf_attention_launch(const tlf_attention_problem *problem,
     } else {
         write_to_outputs(problem, &p);
     }
-    TLF_TRY(encode_maps(problem, scope, &p));
-
     tlf_grid grid = {plan->blocks, 128 + 2 * v->rows, plan->cluster,
-                     tlf_attention_shared_bytes(v->dim, v->rows, v->keys, v->stages, v->q_stages)};
+                     tlf_attention_variant_bytes(v)};
+    if (v->arch == TLF_SM90) {
+        TLF_TRY(encode_maps(problem, scope, &p));
+    } else {
+        p.q = source_of(&problem->q);
+        p.k = source_of(&problem->k);
+        p.v = source_of(&problem->v);
+        grid.threads = TLF_ATTENTION_SM80_THREADS(v->dim, v->rows);
+    }
     if (plan->cluster > 1)
         grid.shared_bytes += 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->dim);
     tlf_kernel *kernel = &kernels[plan->choice.variant][problem->q.dtype == TLF_BF16];

@@ -82,3 +82,18 @@ DEVICE void hide_out_of_range(const Params &p, const Tile &t, int row, int key, 
         }
     }
 }
+
+// All of the above, for the block of keys from `block` on. `tile()` is called only where the tile
+// is needed, and `hides` says whether any key may be out of a row's range.
+template <class T, bool GENERAL, class GetTile, int COUNT>
+DEVICE void finish_logits(const Params &p, GetTile tile, int row, int block, bool hides,
+                          float (&s)[COUNT]) {
+    int key = block + lane_index() % 4 * 2;
+    if (GENERAL && p.transform) {
+        scale_and_cap(p, s);
+        if (p.mask)
+            apply_mask<T>(p, tile(), row, key, s);
+    }
+    if (hides)
+        hide_out_of_range<GENERAL>(p, tile(), row, key, s);
+}

@@ -5,8 +5,25 @@
 #include "attention/sequence.h"
 #include "cuda/tensor_map.h"
 
+/* In elements. For paged keys, `batch` leads to the next page. */
+struct tlf_row_strides {
+    int64_t split, batch, row, head;
+};
+
+typedef struct tlf_row_source {
+    const uint16_t *data;
+    struct tlf_row_strides strides;
+} tlf_row_source;
+
 typedef struct tlf_attention_params {
-    tlf_tensor_map q_map, k_map, v_map; /* (dim, head, row, batch or page) */
+    union {
+        struct {
+            tlf_tensor_map q_map, k_map, v_map; /* sm90: (dim, head, row, batch or page) */
+        };
+        struct {
+            tlf_row_source q, k, v; /* sm80 */
+        };
+    };
     tlf_batch batch;
 
     /* A unit of work is numbered by (sequence, head tile, query tile or pair, split). A tile's row
@@ -40,9 +57,7 @@ typedef struct tlf_attention_params {
     float *lse;
     const void *mask;
     const void *sinks;
-    struct tlf_row_strides {
-        int64_t split, batch, row, head;
-    } out_strides, lse_strides;
+    struct tlf_row_strides out_strides, lse_strides;
     int64_t mask_strides[4];
     int64_t sinks_stride;
 } tlf_attention_params;
@@ -52,6 +67,11 @@ static_assert(sizeof(tlf_attention_params) == 768, "C and CUDA must agree on the
 enum { TLF_KIND_plain, TLF_KIND_general };
 
 #define TLF_ATTENTION_BLOCKS_PER_SM(dim, rows) ((rows) == 64 && (dim) <= 128 ? 2 : 1)
+
+/* A warp has 32 rows where their accumulators fit, and otherwise 16. Registers set the blocks. */
+#define TLF_ATTENTION_SM80_THREADS(dim, rows) ((dim) <= 128 ? 128 : 2 * (rows))
+#define TLF_ATTENTION_SM80_BLOCKS_PER_SM(dim, rows)                                                \
+    ((dim) == 64 ? 3 : 256 / TLF_ATTENTION_SM80_THREADS(dim, rows))
 
 /* Shared memory: Q, the K ring, the V ring, control words, and the inbox of an on-chip merge. */
 enum { TLF_ATTENTION_CONTROL_BYTES = 512 };

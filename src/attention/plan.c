@@ -1,20 +1,20 @@
 /* Picks the tile and the number of key splits that a simple cost model expects to be fastest. */
 #include "attention/plan.h"
 
-#include "attention/params.h"
-
 #include <math.h>
 
+enum { ARCH_sm80 = TLF_SM80, ARCH_sm90 = TLF_SM90 };
+
 const tlf_attention_variant tlf_attention_variants[] = {
-#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
-    {dim, rows, keys, stages, q_stages, TLF_KIND_##kind, cycles},
+#define VARIANT(arch, dim, rows, keys, stages, q_stages, kind, cycles)                             \
+    {ARCH_##arch, dim, rows, keys, stages, q_stages, TLF_KIND_##kind, cycles},
 #include "attention/variants.def"
 #undef VARIANT
 };
 
 static const char *const names[] = {
-#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
-    "sm90_d" #dim "_q" #rows "_k" #keys "_" #kind,
+#define VARIANT(arch, dim, rows, keys, stages, q_stages, kind, cycles)                             \
+#arch "_d" #dim "_q" #rows "_k" #keys "_" #kind,
 #include "attention/variants.def"
 #undef VARIANT
 };
@@ -30,6 +30,10 @@ static const double JOIN_CYCLES = 3800;
 static const double SHARED_SM_SLOWDOWN = 1.38; /* of each of two blocks on one SM */
 static const double DRAM_BYTES_PER_CYCLE = 1700;
 static const double BLOCK_BYTES_PER_CYCLE = 23; /* what one block's ring can pull from DRAM */
+
+/* The same for the portable kernel, as estimates. */
+static const double SM80_SLOWDOWN_PER_BLOCK = 0.7; /* for each further block on the SM */
+static const double SM80_BLOCK_BYTES_PER_CYCLE = 10;
 
 bool tlf_attention_transforms(const tlf_attention_problem *p) {
     return p->softcap > 0 || tlf_present(&p->mask) || p->scale < 0x1p-40F || p->scale > 0x1p40F;
@@ -115,10 +119,22 @@ static int64_t count_units(const tlf_batch *b, const tiling *t, const tlf_attent
 /* The cycles per block of keys while `running` thread blocks are at work. */
 static double block_cycles(const tlf_attention_problem *p, const tiling *t, int64_t sms,
                            int64_t running) {
-    double compute = t->variant->cycles * (running > sms ? SHARED_SM_SLOWDOWN : 1);
+    bool hopper = t->variant->arch == TLF_SM90;
+    int64_t others = tlf_ceil_div(running, sms) - 1;
+    double slowdown = hopper ? SHARED_SM_SLOWDOWN : 1 + SM80_SLOWDOWN_PER_BLOCK * (double)others;
+    double compute = t->variant->cycles * (others > 0 ? slowdown : 1);
+    double pull = hopper ? BLOCK_BYTES_PER_CYCLE : SM80_BLOCK_BYTES_PER_CYCLE;
     double bytes = 4.0 * t->variant->keys * p->dim / t->sharers;
-    return fmax(compute,
-                bytes * fmax(1 / BLOCK_BYTES_PER_CYCLE, (double)running / DRAM_BYTES_PER_CYCLE));
+    return fmax(compute, bytes * fmax(1 / pull, (double)running / DRAM_BYTES_PER_CYCLE));
+}
+
+static int blocks_per_sm(const tlf_gpu *gpu, const tlf_attention_variant *v, bool on_chip) {
+    if (v->arch == TLF_SM80)
+        return (int)tlf_clamp(gpu->sm_shared_bytes /
+                                  (tlf_attention_variant_bytes(v) + TLF_RESERVED_SHARED_BYTES),
+                              1, TLF_ATTENTION_SM80_BLOCKS_PER_SM(v->dim, v->rows));
+    /* The inbox of a merge leaves room for a second block only at the smallest dim. */
+    return on_chip && v->dim > 64 ? 1 : TLF_ATTENTION_BLOCKS_PER_SM(v->dim, v->rows);
 }
 
 /* Completes a plan whose choice is set, and returns its expected cycles. */
@@ -126,17 +142,17 @@ static double lay_out(const tlf_attention_problem *p, const tlf_gpu *gpu, const 
                       tlf_attention_plan *plan) {
     const tlf_attention_variant *v = t->variant;
     int splits = plan->choice.splits;
-    bool on_chip = v->rows == 64 && (splits == 2 || splits == 4 || splits == 8);
-    /* The inbox of a merge leaves room for a second block only at the smallest dim. */
-    int per_sm = on_chip && v->dim > 64 ? 1 : TLF_ATTENTION_BLOCKS_PER_SM(v->dim, v->rows);
+    bool hopper = v->arch == TLF_SM90;
+    bool on_chip = hopper && v->rows == 64 && (splits == 2 || splits == 4 || splits == 8);
+    int per_sm = blocks_per_sm(gpu, v, on_chip);
     plan->pack = t->pack;
     plan->cluster = on_chip ? splits : 1;
     int64_t sms = tlf_max(gpu->clusters[plan->cluster], 1) * plan->cluster, slots = sms * per_sm;
     plan->paired = !on_chip && t->longest > t->shortest && t->tiles * splits > slots;
     plan->units = count_units(&p->batch, t, plan);
     /* Where lengths differ and another block covers each one's start, the hardware deals out the
-     * units better than a static order can. */
-    bool persistent = !on_chip && !(per_sm > 1 && p->batch.kv_lengths);
+     * units better than a static order can. The portable kernel gains nothing by staying. */
+    bool persistent = hopper && !on_chip && !(per_sm > 1 && p->batch.kv_lengths);
     plan->blocks = (int)tlf_min(plan->units, persistent ? slots : TLF_MAX_EXTENT);
     plan->prefetches = plan->blocks <= gpu->sms;
     int64_t partial_rows = splits > 1 && !on_chip ? splits * tlf_elements(&p->out) / p->dim : 0;
@@ -173,6 +189,13 @@ static tlf_status check_request(const tlf_attention_problem *p, tlf_choice reque
     return tlf_check_choices(request, TLF_CHOICE_SPLITS, tlf_attention_names);
 }
 
+/* The portable kernel's small tiles are all general, and serve plain problems too. */
+static bool is_candidate(const tlf_attention_variant *v, const tlf_gpu *gpu, int dim,
+                         bool general) {
+    return v->arch == gpu->arch && v->dim == padded_dim(dim) &&
+           (v->general == general || (v->general && v->arch == TLF_SM80));
+}
+
 tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_gpu *gpu,
                                   tlf_choice request, tlf_attention_plan *plan) {
     TLF_TRY(check_request(p, request));
@@ -180,12 +203,12 @@ tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_gpu 
     double best = INFINITY;
     for (int i = 0; i < TLF_COUNT(names); i++) {
         const tlf_attention_variant *v = &tlf_attention_variants[i];
-        if (request.variant == TLF_ANY_VARIANT
-                ? v->dim != padded_dim(p->dim) || v->general != general
-                : request.variant != i)
+        if (request.variant == TLF_ANY_VARIANT ? !is_candidate(v, gpu, p->dim, general)
+                                               : request.variant != i)
             continue;
         tiling t = tile_with(p, v);
-        int fill = (int)tlf_clamp(gpu->sms / tlf_max(t.tiles, 1), 1, MAX_SPLITS);
+        int busy = gpu->sms * (v->arch == TLF_SM80 ? blocks_per_sm(gpu, v, false) : 1);
+        int fill = (int)tlf_clamp(busy / tlf_max(t.tiles, 1), 1, MAX_SPLITS);
         /* Splits pay only while the tiles are few. */
         const int candidates[] = {request.splits ? request.splits : 1, 2, 3, 4, 8, fill};
         int count = request.splits || !t.tiles || t.tiles > 2 * (int64_t)gpu->sms

@@ -2,18 +2,23 @@
 #ifndef TLF_ATTENTION_PLAN_H
 #define TLF_ATTENTION_PLAN_H
 
+#include "attention/params.h"
 #include "attention/problem.h"
 
 extern const tlf_variant_names tlf_attention_names;
 
 /* A row of variants.def. */
 typedef struct tlf_attention_variant {
-    int dim, rows, keys, stages, q_stages;
+    int arch, dim, rows, keys, stages, q_stages;
     bool general;
     int cycles;
 } tlf_attention_variant;
 
 extern const tlf_attention_variant tlf_attention_variants[];
+
+TLF_INLINE int tlf_attention_variant_bytes(const tlf_attention_variant *v) {
+    return tlf_attention_shared_bytes(v->dim, v->rows, v->keys, v->stages, v->q_stages);
+}
 
 /* Whether scores need more than a positive scale of ordinary size before the softmax. */
 bool tlf_attention_transforms(const tlf_attention_problem *problem);

@@ -30,7 +30,7 @@ struct Tile {
 template <int BLOCK_KEYS, bool GENERAL>
 class Schedule {
     int unit = blockIdx.x;
-    bool second = false;
+    int second = false; // a bool would not stay in a uniform register
     // For a packed q: the sequences already passed, and their query units.
     int passed = 0, passed_units = 0;
 

@@ -280,14 +280,9 @@ struct Attention {
         }
 
         DEVICE void weigh(bool fresh) {
-            int key = block + lane_index() % 4 * 2;
-            if (GENERAL && p.transform) {
-                scale_and_cap(p, s);
-                if (p.mask)
-                    apply_mask<T>(p, published(tile), row, key, s);
-            }
-            if (block + KEYS > clear_end || (GENERAL && block < clear_first))
-                hide_out_of_range<GENERAL>(p, published(tile), row, key, s);
+            bool hides = block + KEYS > clear_end || (GENERAL && block < clear_first);
+            finish_logits<T, GENERAL>(
+                p, [&] { return published(tile); }, row, block, hides, s);
             softmax.absorb<T>(p, s, weights, o, fresh);
         }
 
@@ -358,7 +353,9 @@ struct Attention {
     }
 };
 
-#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
+#define VARIANT(arch, ...) VARIANT_##arch(__VA_ARGS__)
+#define VARIANT_sm80(...)
+#define VARIANT_sm90(dim, rows, keys, stages, q_stages, kind, cycles)                              \
     TLF_KERNEL(attention_sm90_d##dim##_q##rows##_k##keys##_##kind, Params,                         \
                Attention<TLF_ELEMENT, dim, rows, keys, stages, q_stages, TLF_KIND_##kind>)
 #include "attention/variants.def"

@@ -19,7 +19,10 @@ DEVICE void copy_async_part(uint32_t to, const void *from, int bytes) {
 
 // Where `valid` is false it reads nothing, and writes zeros.
 DEVICE void copy_async(uint32_t to, const void *from, bool valid) {
-    copy_async_part(to, from, valid ? 16 : 0);
+    asm volatile("{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;\n}" ::"r"(to),
+                 "l"(from), "r"((int)valid)
+                 : "memory");
 }
 
 // Does nothing unless `condition` holds. Predicated, so that a main loop has no branch.
