@@ -11,7 +11,9 @@ step() {
     "${@:2}" || failed+=("$1")
 }
 
-sources() { find cli examples include python src tests -type f -regextype egrep -regex "$1" | sort; }
+sources() {
+    find bench cli examples include python src tests -type f -regextype egrep -regex "$1" | sort
+}
 
 format_c() { sources '.*\.(c|h|cu|cuh)' | xargs clang-format --dry-run --Werror; }
 
