@@ -1,6 +1,7 @@
 """Renders the tables of docs/performance.md and the README's headline table from the records.
 
-Each goes between the lines `<!-- results:begin -->` and `<!-- results:end -->` of its page.
+Each goes between the lines `<!-- results:begin -->` and `<!-- results:end -->` of its page. The
+README's chart is drawn too.
 """
 
 import argparse
@@ -10,11 +11,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import chart
 from race import record
 from race.record import OURS, Record, Row
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
 ROOT = Path(__file__).resolve().parent.parent
+CHART = "docs/speed.svg"
 
 # The README's rows: a label, and a group or the suite and title of a row.
 HEADLINES: tuple[tuple[str, record.Group | tuple[str, str]], ...] = (
@@ -224,11 +227,37 @@ def profile_sections(rows: list[Row]) -> Iterator[str]:
         )
 
 
+def ladder_sections(rows: list[Row]) -> Iterator[str]:
+    def shape(row: Row) -> str:
+        return f"{row['heads']} x {row['seq']} x {row['dim']}"
+
+    yield f"## The attention ladder on {rows[0]['device_name']}"
+    yield _origin(rows, "ladder --json")
+    yield table(
+        ["Heads x tokens x dim", "Rung", "us", "Intermediate bytes", "Error", "Variant"],
+        (
+            [
+                shape(row),
+                row["rung"],
+                number(row["us"]),
+                f"{row['intermediate_bytes']:,}",
+                f"{row['error']:.1e}",
+                f"`{row['variant']}`" if row["variant"] else "",
+            ]
+            for row in rows
+        ),
+    )
+
+
+TOOLS = {"ladder": ladder_sections, "profile": profile_sections, "tuning": tuning_sections}
+
+
 def tool_sections(path: Path) -> Iterator[str]:
-    """For `<gpu>-tuning.jsonl` or `<gpu>-profile.jsonl`, as the command's --json prints them."""
-    render = {"tuning": tuning_sections, "profile": profile_sections}.get(path.stem.split("-")[-1])
+    """For `<gpu>-<tool>.jsonl`, as the tool's --json prints it."""
+    render = TOOLS.get(path.stem.split("-")[-1])
     if not render:
-        raise ValueError("expected a name that ends in -tuning.jsonl or -profile.jsonl")
+        endings = " or ".join(f"-{tool}.jsonl" for tool in TOOLS)
+        raise ValueError(f"expected a name that ends in {endings}")
     lines = path.read_text(encoding="utf-8").splitlines()
     rows = [json.loads(line) for line in lines if line.strip()]
     if len({row["device_name"] for row in rows}) != 1:
@@ -240,22 +269,50 @@ def performance(records: list[Record]) -> str:
     return "\n\n".join(section for results in records for section in sections(results))
 
 
-def headline(records: list[Record]) -> str:
-    results = next((results for results in records if results["backend"] == "cuda"), None)
-    if results is None:
-        return "No GPU has been measured."
+def _first_gpu(records: list[Record]) -> Record | None:
+    return next((results for results in records if results["backend"] == "cuda"), None)
+
+
+def _headlines(results: Record) -> Iterator[tuple[str, Row, Row]]:
+    """Each measured headline's label, goal and row. A geometric mean's row is empty."""
     groups = {group["name"]: group for group in record.summarize(results["rows"])}
     rows = {(row["suite"], record.title(row)): row for row in results["rows"]}
-    lines = []
     for label, source in HEADLINES:
         if isinstance(source, record.Group):
             if source.name in groups:
-                speed = record.value_text(groups[source.name])
-                lines.append([f"{label} (geometric mean)", "", "", speed])
+                yield label, groups[source.name], {}
         elif row := rows.get(source):
-            speed = record.value_text(row["goals"][0])
-            lines.append([label, _time(row, OURS), number(row.get("tflops")), speed])
-    return f"{table(['Work', 'us', 'TFLOP/s', 'Speed'], lines)}\n\n{provenance(results)}"
+            yield label, row["goals"][0], row
+
+
+def speed_chart(records: list[Record]) -> str | None:
+    results = _first_gpu(records)
+    if results is None:
+        return None
+    bars = [
+        chart.Bar(label, goal["value"], record.value_text(goal))
+        for label, goal, _ in _headlines(results)
+        if goal["value"] is not None and goal["against"] != [record.THROUGHPUT]
+    ]
+    return chart.draw(f"Speed over the peer on {results['device']}", bars) if bars else None
+
+
+def headline(records: list[Record]) -> str:
+    results = _first_gpu(records)
+    if results is None:
+        return "No GPU has been measured."
+    lines = (
+        [
+            label if row else f"{label} (geometric mean)",
+            _time(row, OURS),
+            number(row.get("tflops")),
+            record.value_text(goal),
+        ]
+        for label, goal, row in _headlines(results)
+    )
+    picture = [f"![The table's ratios as bars]({CHART})"] if speed_chart(records) else []
+    header = ["Work", "us", "TFLOP/s", "Speed"]
+    return "\n\n".join([table(header, lines), *picture, provenance(results)])
 
 
 PAGES: dict[str, Callable[[list[Record]], str]] = {
@@ -269,6 +326,17 @@ def splice(page: str, text: str) -> str:
     if len(parts) != 2:
         raise ValueError(f"it has {len(parts) - 1} of {BEGIN} ... {END}; expected 1")
     return f"{parts[0]}{BEGIN}\n{text}\n{END}{parts[1]}"
+
+
+def renew(path: Path, text: str | None, write: bool) -> bool:
+    """Whether the file differed from `text`, where None stands for no file."""
+    if text == (path.read_text(encoding="utf-8") if path.exists() else None):
+        return False
+    if write and text is None:
+        path.unlink()
+    elif write and text is not None:
+        path.write_text(text, encoding="utf-8")
+    return True
 
 
 def main() -> int:
@@ -292,15 +360,16 @@ def main() -> int:
             parts = [render(records), *(tools if render is performance else [])]
             text = "\n\n".join(filter(None, parts))
             rendered = splice(page, text or "Nothing has been measured.")
-            if rendered != page and arguments.check:
+            if renew(path, rendered, not arguments.check):
                 stale.append(name)
-            elif rendered != page:
-                path.write_text(rendered, encoding="utf-8")
+        path = arguments.root / CHART
+        if renew(path, speed_chart(records), not arguments.check):
+            stale.append(CHART)
     except KeyError as error:
         sys.exit(f"{path}: a result has no {error}")
     except (OSError, ValueError) as error:
         sys.exit(f"{path}: {error}")
-    if stale:
+    if stale and arguments.check:
         sys.exit(f"{' and '.join(stale)}: not as the records say; run python bench/report.py")
     return 0
 

@@ -1,7 +1,9 @@
 """Judging goals, merging records and rendering them, on made-up times."""
 
 import json
+from xml.etree import ElementTree
 
+import chart
 import pytest
 import report
 from race import record
@@ -120,6 +122,28 @@ def test_check_finds_a_stale_page_and_writes_nothing(script, checkout):
     assert "\nold\n" in (checkout / "README.md").read_text()
     script("bench/report.py", "--root", checkout)
     assert script("bench/report.py", "--root", checkout, "--check").returncode == 0
+
+
+def test_the_chart_follows_the_record(script, checkout):
+    script("bench/report.py", "--root", checkout)
+    picture = checkout / report.CHART
+    assert f"]({report.CHART})" in (checkout / "README.md").read_text()
+    picture.write_text(picture.read_text().replace("2.00x cuDNN", "3.00x cuDNN"))
+    done = script("bench/report.py", "--root", checkout, "--check")
+    assert done.returncode == 1 and done.stderr.startswith(f"{report.CHART}: not as")
+    (checkout / "bench/results/some-gpu.json").unlink()
+    script("bench/report.py", "--root", checkout)
+    assert not picture.exists() and report.CHART not in (checkout / "README.md").read_text()
+
+
+def test_bars_are_to_scale_and_a_loss_stands_out():
+    bars = [chart.Bar("a < b", 2.0, "&"), chart.Bar("c", 0.5, "")]
+    picture = ElementTree.fromstring(chart.draw("title", bars))
+    _, win, loss = picture.findall("{*}rect")
+    assert (win.get("class"), loss.get("class")) == ("faster", "slower")
+    unit = float(picture.find("{*}line").get("x1")) - float(win.get("x"))
+    lengths = [float(bar.get("width")) / unit for bar in (win, loss)]
+    assert lengths == pytest.approx([2.0, 0.5], rel=0.01)
 
 
 def test_a_page_without_markers_is_refused(script, checkout):

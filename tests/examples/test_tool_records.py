@@ -1,4 +1,4 @@
-"""Rendering the records of `tilefish tune` and `tilefish profile`, on made-up figures."""
+"""Rendering the records of `tilefish tune`, `profile` and the ladder, on made-up figures."""
 
 import json
 
@@ -33,6 +33,16 @@ def test_the_longest_kernel_meets_the_tensor_bar(tmp_path, tensor, verdict):
     times = {"variant": "v", "bench_us": 400, "profiler_us": 399, "agree": True}
     text = render(tmp_path / "gpu-profile.jsonl", times | {"kernels": [short, long]})
     assert f"(bar 50% {verdict})" in text and "| Duration (us) | 99 | 300 |" in text
+
+
+def test_the_ladder_has_a_line_for_each_rung(tmp_path):
+    shape = {"heads": 8, "seq": 512, "dim": 64, "error": 2.5e-4}
+    slow = shape | {"rung": "Slow", "us": 120.4, "intermediate_bytes": 4194304, "variant": ""}
+    fast = shape | {"rung": "Fast", "us": 5, "intermediate_bytes": 0, "variant": "v"}
+    assert render(tmp_path / "gpu-ladder.jsonl", slow, fast).splitlines()[-2:] == [
+        "| 8 x 512 x 64 | Slow | 120 | 4,194,304 | 2.5e-04 |  |",
+        "| 8 x 512 x 64 | Fast | 5.00 | 0 | 2.5e-04 | `v` |",
+    ]
 
 
 def test_a_record_is_of_one_gpu(tmp_path):
