@@ -50,14 +50,14 @@ foreach(image_list ${image_lists})
 endforeach()
 
 add_library(tilefish SHARED)
+add_library(tilefish::tilefish ALIAS tilefish)
 target_link_libraries(tilefish PRIVATE tilefish_objects)
 target_include_directories(tilefish PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_options(tilefish PRIVATE -Wl,--no-undefined
                     -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-set_target_properties(tilefish PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(tilefish PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 if(NOT SKBUILD)
-  install(TARGETS tilefish)
-  install(FILES include/tilefish.h TYPE INCLUDE)
+  include(cmake/Install.cmake)
 endif()
 
 add_subdirectory(cli)

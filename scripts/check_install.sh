@@ -1,18 +1,35 @@
 #!/usr/bin/env bash
-# Usage: check_install.sh PYTHON [pip flags], where PYTHON has PyTorch.
-# Installs the package into a new environment, and uses it from outside the checkout.
+# Usage: check_install.sh PYTHON wheel|sdist|git [pip flags], where PYTHON has PyTorch.
+# Installs the package that way into a new environment, and uses it from outside the checkout.
 set -euo pipefail
-python=$1
+python=$1 way=$2 flags=("${@:3}")
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-unset PYTHONPATH
+unset PYTHONPATH LD_LIBRARY_PATH
 
 "$python" "$root/scripts/make_venv.py" "$scratch/venv" test
-"$scratch/venv/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}" "$root"
-
 cd "$scratch"
+pip() { venv/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
+
+case $way in
+wheel)
+    pip wheel --no-deps "${flags[@]}" "$root"
+    pip install tilefish-*-abi3-*.whl
+    ;;
+sdist)
+    pip install build
+    venv/bin/python -m build --sdist --outdir . "$root" >/dev/null
+    pip install --no-cache-dir "${flags[@]}" tilefish-*.tar.gz
+    ;;
+git) pip install "${flags[@]}" "git+file://$root" ;;
+*)
+    echo "The way is '$way'; expected wheel, sdist or git" >&2
+    exit 2
+    ;;
+esac
+
 cp "$root/examples/quickstart.py" .
 venv/bin/python -c 'import sys, tilefish; assert tilefish.__file__.startswith(sys.prefix)'
-CUDA_VISIBLE_DEVICES= venv/bin/python quickstart.py
-venv/bin/tilefish info
+venv/bin/python quickstart.py
+venv/bin/tilefish demo

@@ -32,10 +32,13 @@ EOF
 packages_for() {
     case $manager:$1 in
     apt:compiler) echo build-essential ;;
+    apt:c++) echo g++ ;;
     apt:cmocka) echo libcmocka-dev ;;
     apt:python) echo python3-dev python3-venv ;;
     apt:clang-tidy) echo clang-tidy libomp-dev ;;
     dnf:compiler) echo gcc gcc-c++ ;;
+    dnf:c++) echo gcc-c++ ;;
+    dnf:pkg-config) echo pkgconf-pkg-config ;;
     dnf:cmocka) echo libcmocka-devel ;;
     dnf:python) echo python3-devel ;;
     dnf:clang-*) echo clang-tools-extra libomp-devel ;;
