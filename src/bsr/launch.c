@@ -9,6 +9,7 @@ enum { MAX_PASS_BLOCKS = 1 << 16 };
 static_assert((int)TLF_BSR_SHARED_BYTES == (int)TLF_SM90_SHARED_BYTES, "a block has a whole SM");
 
 extern tlf_image tlf_image_bsr_passes, tlf_image_bsr_sm90_f16, tlf_image_bsr_sm90_bf16;
+extern tlf_image tlf_image_bsr_sm80_f16, tlf_image_bsr_sm80_bf16;
 
 static tlf_kernel gather_kernel = {.image = &tlf_image_bsr_passes, .name = "tlf_bsr_gather_pieces"};
 static tlf_kernel align_kernel = {.image = &tlf_image_bsr_passes, .name = "tlf_bsr_align_lines"};
@@ -16,11 +17,9 @@ static tlf_kernel stage_kernel = {.image = &tlf_image_bsr_passes, .name = "tlf_b
 
 /* Each variant in fp16 and in bf16. */
 static tlf_kernel kernels[][2] = {
-#define VARIANT(id, height, stack, columns)                                                        \
-    {{.image = &tlf_image_bsr_sm90_f16, .name = "tlf_bsr_" #id},                                   \
-     {.image = &tlf_image_bsr_sm90_bf16, .name = "tlf_bsr_" #id}},
+#define HOPPER(id, ...) TLF_TYPED_KERNELS(bsr_sm90, "tlf_bsr_" #id),
+#define PORTABLE(id, ...) TLF_TYPED_KERNELS(bsr_sm80, "tlf_bsr_" #id),
 #include "bsr/variants.def"
-#undef VARIANT
 };
 
 static tlf_grid pass_grid(int64_t blocks) {
@@ -67,7 +66,18 @@ static tlf_status map_b(const tlf_bsr_dense *b, int columns, const tlf_cuda_scop
     return tlf_cuda_encode_map(scope, &spec, &p->b_map);
 }
 
-static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_gpu *gpu,
+static tlf_status describe_b(const tlf_bsr_dense *b, tlf_bsr_variant v, const tlf_cuda_scope *scope,
+                             tlf_bsr_params *p) {
+    if (v.arch == TLF_SM90)
+        return map_b(b, v.columns, scope, p);
+    p->b_layout = b->column_major ? TLF_BSR_B_COLUMNS : TLF_BSR_B_ROWS;
+    p->b = b->data;
+    p->b_stride = b->stride;
+    p->b_end = (int32_t)(b->column_major ? b->length : b->lines);
+    return TLF_OK;
+}
+
+static tlf_status describe_out(const tlf_bsr_dense *out, tlf_bsr_variant v, const tlf_gpu *gpu,
                                const tlf_cuda_scope *scope, tlf_bsr_params *p) {
     p->out = out->data;
     p->out_stride = out->stride;
@@ -81,17 +91,20 @@ static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_gpu *gpu,
     tlf_map_spec spec = {
         out->data, 2, 128, 2,
         .dims = {{out->length, 1, TLF_BSR_STRIP}, {out->lines, out->stride, TLF_BSR_STRIP}}};
-    return p->out_aligned ? tlf_cuda_encode_map(scope, &spec, &p->out_map) : TLF_OK;
+    return p->out_aligned && v.arch == TLF_SM90 ? tlf_cuda_encode_map(scope, &spec, &p->out_map)
+                                                : TLF_OK;
 }
 
 tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *plan,
                           const tlf_cuda_scope *scope, void *workspace) {
     const tlf_bsr *a = problem->a;
+    tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
+    int cluster = (int)tlf_max(plan->choice.cluster, 1);
     tlf_bsr_params params = {.bands = a->bands,
                              .steps = a->steps,
                              .pieces = a->pieces,
                              .schedule = plan->schedule,
-                             .cluster_log2 = __builtin_ctz((unsigned)plan->choice.cluster),
+                             .cluster_log2 = __builtin_ctz((unsigned)cluster),
                              .box = tlf_bsr_box(a->format),
                              .streams_a = plan->streams_a};
     tlf_bsr_dense b = problem->b;
@@ -100,12 +113,11 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
         b.stride = plan->staged_stride;
     }
     if (a->counts.steps)
-        TLF_TRY(map_b(&b, tlf_bsr_variants[plan->choice.variant].columns, scope, &params));
-    TLF_TRY(describe_out(&problem->out, a->gpu, scope, &params));
+        TLF_TRY(describe_b(&b, v, scope, &params));
+    TLF_TRY(describe_out(&problem->out, v, a->gpu, scope, &params));
 
     tlf_kernel *kernel = &kernels[plan->choice.variant][a->dtype == TLF_BF16];
-    tlf_grid grid = {plan->schedule.clusters * plan->choice.cluster, TLF_BSR_THREADS,
-                     plan->choice.cluster, TLF_BSR_SHARED_BYTES};
+    tlf_grid grid = {plan->schedule.clusters * cluster, v.threads, cluster, v.shared_bytes};
     if (plan->workspace_bytes) {
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
         TLF_TRY(launch_align(&problem->b, &b, scope));
@@ -129,6 +141,17 @@ static tlf_status map_pieces(const tlf_bsr_product *product, const uint16_t *pie
     return tlf_cuda_encode_map(scope, &spec, &p->b_map);
 }
 
+static tlf_status describe_pieces(const tlf_bsr_product *product, const uint16_t *pieces,
+                                  const tlf_cuda_scope *scope, tlf_bsr_params *p) {
+    if (tlf_bsr_variants[product->bound.variant].arch == TLF_SM90)
+        return map_pieces(product, pieces, scope, p);
+    int64_t cells = product->b->format.height / TLF_BSR_SLICE;
+    p->b = pieces;
+    p->b_stride = cells * TLF_BSR_CELL;
+    p->b_end = (int32_t)(product->b_pieces * cells);
+    return TLF_OK;
+}
+
 static tlf_status launch_stage(const tlf_bsr_product *product, const tlf_cuda_scope *scope,
                                void *workspace) {
     enum { BLOCK_CELLS = 4 * TLF_BSR_PASS_THREADS * TLF_BSR_RUN / TLF_BSR_CELL };
@@ -144,6 +167,7 @@ static tlf_status launch_stage(const tlf_bsr_product *product, const tlf_cuda_sc
 
 tlf_status tlf_bsr_launch_product(const tlf_bsr_product *product, const tlf_bsr_dense *out,
                                   const tlf_cuda_scope *scope, void *workspace) {
+    tlf_bsr_variant v = tlf_bsr_variants[product->bound.variant];
     const uint16_t *staged = workspace;
     const uint16_t *b =
         product->staged_b ? staged + product->staged_a * TLF_BSR_CELL : product->b->pieces;
@@ -155,11 +179,11 @@ tlf_status tlf_bsr_launch_product(const tlf_bsr_product *product, const tlf_bsr_
                              .b_layout = TLF_BSR_B_PIECES,
                              .box = product->box};
     if (product->step_count)
-        TLF_TRY(map_pieces(product, b, scope, &params));
-    TLF_TRY(describe_out(out, product->a->gpu, scope, &params));
+        TLF_TRY(describe_pieces(product, b, scope, &params));
+    TLF_TRY(describe_out(out, v, product->a->gpu, scope, &params));
 
     tlf_kernel *kernel = &kernels[product->bound.variant][product->a->dtype == TLF_BF16];
-    tlf_grid grid = {(int)product->list_count, TLF_BSR_THREADS, 1, TLF_BSR_SHARED_BYTES};
+    tlf_grid grid = {(int)product->list_count, v.threads, 1, v.shared_bytes};
     if (tlf_bsr_product_workspace(product)) {
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
         TLF_TRY(launch_stage(product, scope, workspace));

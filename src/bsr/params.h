@@ -7,14 +7,15 @@
 #include "cuda/tensor_map.h"
 
 enum {
-    TLF_BSR_THREADS = 384,
-    TLF_BSR_SHARED_BYTES = 227 << 10,
-    TLF_BSR_STRIP = 64,        /* the elements in a swizzled row of 128 bytes */
-    TLF_BSR_MAX_BOX = 256,     /* the longest side of a TMA box */
-    TLF_BSR_PASS_THREADS = 256 /* in the copying kernels */
+    TLF_BSR_THREADS = 384,            /* in the Hopper kernels */
+    TLF_BSR_SHARED_BYTES = 227 << 10, /* likewise */
+    TLF_BSR_STAGE_DEPTH = 32,         /* the k in a stage of the portable kernels */
+    TLF_BSR_STRIP = 64,               /* the elements in a swizzled row of 128 bytes */
+    TLF_BSR_MAX_BOX = 256,            /* the longest side of a TMA box */
+    TLF_BSR_PASS_THREADS = 256        /* in the copying kernels */
 };
 
-/* The coordinates of b_map. */
+/* How B lies, and the coordinates of b_map. */
 enum {
     TLF_BSR_B_COLUMNS, /* column-major: (k, n, 0) */
     TLF_BSR_B_ROWS,    /* row-major: (n, k, 0), a strip at a time */
@@ -53,6 +54,11 @@ typedef struct tlf_bsr_params {
     int32_t out_aligned; /* 16-bit, in lines made of whole, aligned 16 bytes */
 
     int32_t streams_a, streams_out; /* whether L2 should drop them first */
+
+    /* What the portable kernels have in place of b_map. A dense B's lines are whole 16 bytes. */
+    int32_t b_end; /* the rows of a dense B, or the cells of a sparse one */
+    const uint16_t *b;
+    int64_t b_stride; /* between its lines, or its pieces */
 } tlf_bsr_params;
 
 static_assert(sizeof(tlf_bsr_params) == 512, "C and the kernels must agree");

@@ -8,6 +8,7 @@
 enum {
     MAX_GROWTH = 5, /* of the storage, by merging */
     DEFAULT_CLUSTER = 2,
+    DEALT_PARTS = 8,         /* dealing is even enough if no tile is over 1 / 8 of a share */
     MAX_PANEL_STRIPS = 1024, /* the most that a choice can spell */
     LINE_ALIGNMENT = 8,      /* elements in 16 bytes */
     WIDE_N = 8192,           /* a format is judged on a wide product and two narrow ones */
@@ -24,10 +25,16 @@ static const double STACKED_RUN_NS = 35;    /* the least that a run of pieces ta
 static const double PLACING_NS = 80;        /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.1; /* merging costs memory, so it must win clearly */
 
+/* The portable kernels on the same multiprocessor, estimated from its peaks. */
+static const double PORTABLE_FLOPS_PER_NS = 4200, PORTABLE_BYTES_PER_NS = 50;
+static const double PORTABLE_OUTPUTS_PER_NS = 20; /* in the epilogue */
+
 /* The whole device: a pass that copies to the workspace, by the bytes that it writes. */
 static const double PASS_NS = 2000, PASS_BYTES_PER_NS = 1300;
 
 static int cluster_for(tlf_bsr_variant v, int64_t n, tlf_choice request) {
+    if (v.arch == TLF_SM80)
+        return 1;
     if (request.cluster)
         return request.cluster;
     int64_t tiles = tlf_ceil_div(n, v.columns);
@@ -47,16 +54,21 @@ static double step_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_co
                       int cluster) {
     double pieces = (double)counts->pieces / (double)tlf_max(counts->steps, 1);
     double piece_size = v.height * TLF_BSR_SLICE;
+    double bytes = 2 * (pieces * piece_size / cluster + TLF_BSR_STEP_DEPTH * v.columns);
+    if (v.arch == TLF_SM80)
+        return fmax(2 * pieces * piece_size * v.columns / PORTABLE_FLOPS_PER_NS,
+                    bytes / PORTABLE_BYTES_PER_NS);
     double piece_ns = 2 * piece_size * v.columns / FLOPS_PER_NS;
     int run = tlf_bsr_box(format) >= v.height ? v.height / TLF_BSR_SLICE : 1;
     double compute = v.stack == 1 ? pieces * piece_ns
                                   : STACKED_STEP_NS + pieces * fmax(piece_ns, STACKED_RUN_NS / run);
-    double bytes = 2 * (pieces * piece_size / cluster + TLF_BSR_STEP_DEPTH * v.columns);
     int boxes = TLF_BSR_STEP_DEPTH / tlf_bsr_box(format);
     return fmax(compute, bytes / L2_BYTES_PER_NS) + (boxes - 1) * BOX_NS;
 }
 
 static double epilogue_ns(tlf_bsr_variant v) {
+    if (v.arch == TLF_SM80)
+        return TILE_NS + v.height * v.columns / PORTABLE_OUTPUTS_PER_NS;
     return TILE_NS + (v.columns > TLF_BSR_MAX_BUFFERED_COLUMNS ? UNBUFFERED_NS : 0);
 }
 
@@ -78,12 +90,18 @@ static bool reads(int variant, tlf_bsr_format format) {
            tlf_bsr_variants[variant].stack == format.stack;
 }
 
+/* Another family's variant runs only by name. */
+static bool allows(tlf_choice request, const tlf_gpu *gpu, int variant) {
+    return request.variant == TLF_ANY_VARIANT ? tlf_bsr_variants[variant].arch == gpu->arch
+                                              : request.variant == variant;
+}
+
 /* The time of the fastest choice that `request` allows, which it puts in *choice. */
 static double fastest(tlf_bsr_format format, const tlf_bsr_counts *counts, int64_t n,
                       const tlf_gpu *gpu, tlf_choice request, tlf_choice *choice) {
     double best = INFINITY;
     for (int i = 0; i < tlf_bsr_names.count; i++) {
-        if (!reads(i, format) || (request.variant != TLF_ANY_VARIANT && request.variant != i))
+        if (!reads(i, format) || !allows(request, gpu, i))
             continue;
         int cluster = cluster_for(tlf_bsr_variants[i], n, request);
         cluster = gpu->clusters[cluster] ? cluster : 1;
@@ -97,7 +115,10 @@ static double fastest(tlf_bsr_format format, const tlf_bsr_counts *counts, int64
 }
 
 static tlf_status check_request(tlf_choice request, const tlf_gpu *gpu) {
-    TLF_TRY(tlf_check_choices(request, TLF_CHOICE_CLUSTER | TLF_CHOICE_BAND, tlf_bsr_names));
+    bool portable =
+        request.variant != TLF_ANY_VARIANT && tlf_bsr_variants[request.variant].arch == TLF_SM80;
+    TLF_TRY(tlf_check_choices(request, (portable ? 0 : TLF_CHOICE_CLUSTER) | TLF_CHOICE_BAND,
+                              tlf_bsr_names));
     int cluster = request.cluster;
     if (cluster && (cluster > 4 || cluster == 3 || !gpu->clusters[cluster]))
         return TLF_REFUSE("exec.variant has cluster=%d; expected 1, 2 or 4, which the device runs",
@@ -176,8 +197,9 @@ static double merge_limit(const search *s) {
 static tlf_status search_formats(search *s) {
     for (int i = 0; i < tlf_bsr_names.count; i++) {
         tlf_bsr_variant v = tlf_bsr_variants[i];
-        bool first_reader = i == 0 || !reads(i - 1, (tlf_bsr_format){v.height, v.stack, 0});
-        if (s->request.variant == TLF_ANY_VARIANT ? first_reader : s->request.variant == i)
+        bool seen = i > 0 && allows(s->request, s->gpu, i - 1) &&
+                    reads(i - 1, (tlf_bsr_format){v.height, v.stack, 0});
+        if (allows(s->request, s->gpu, i) && !seen)
             TLF_TRY(consider_widths(s, v));
     }
     if (s->best_ns < INFINITY)
@@ -236,9 +258,22 @@ static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clu
 
 /* Whether the scheduler warp can place a whole round of units while one tile runs. */
 static bool affords_greedy(const tlf_bsr *a, tlf_bsr_variant v, int cluster, int64_t clusters) {
-    return clusters <= TLF_BSR_GREEDY_CLUSTERS && a->counts.longest < TLF_BSR_GREEDY_STEPS &&
+    return v.arch == TLF_SM90 && clusters <= TLF_BSR_GREEDY_CLUSTERS &&
+           a->counts.longest < TLF_BSR_GREEDY_STEPS &&
            (double)clusters * PLACING_NS <
                mean_tile_ns(v, &a->counts, step_ns(v, a->format, &a->counts, cluster));
+}
+
+/* Whether an outsized tile is a large part of one block's work. Its epilogue counts as a step. */
+static bool deals_badly(const tlf_bsr_counts *counts, int64_t strips, int64_t blocks) {
+    return counts->outsized &&
+           counts->longest * blocks * DEALT_PARTS > (counts->steps + counts->bands) * strips;
+}
+
+int tlf_bsr_workers(int variant, int cluster, const tlf_gpu *gpu) {
+    tlf_bsr_variant v = tlf_bsr_variants[variant];
+    int fit = gpu->sm_shared_bytes / (v.shared_bytes + TLF_RESERVED_SHARED_BYTES);
+    return gpu->clusters[cluster] * (int)tlf_clamp(fit, 1, v.blocks);
 }
 
 static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu, int band,
@@ -247,11 +282,13 @@ static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *g
     int cluster = plan->choice.cluster;
     int64_t bands = problem->a->counts.bands, strips = strips_for(v, problem->n, cluster);
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
-    int64_t clusters = tlf_min(gpu->clusters[cluster], bands * strips);
+    int64_t clusters = tlf_min(tlf_bsr_workers(plan->choice.variant, cluster, gpu), bands * strips);
     int64_t panel =
         band ? band : panel_strips(problem->a, (int64_t)v.columns * cluster, clusters, gpu);
     plan->choice.band = (int)tlf_clamp(tlf_min(panel, strips), 1, MAX_PANEL_STRIPS);
     bool greedy = bands * strips > clusters && affords_greedy(problem->a, v, cluster, clusters);
+    if (v.arch == TLF_SM80 && deals_badly(&problem->a->counts, strips, clusters))
+        clusters = bands * strips;
     plan->schedule = (tlf_bsr_schedule){.clusters = (int32_t)clusters,
                                         .bands = (int32_t)bands,
                                         .outsized = (int32_t)problem->a->counts.outsized,
@@ -259,6 +296,11 @@ static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *g
                                         .panel_strips = plan->choice.band,
                                         .greedy = greedy};
     return TLF_OK;
+}
+
+/* The portable kernels copy only whole runs of 16 bytes. */
+static bool reads_in_place(tlf_bsr_variant v, const tlf_bsr_dense *b) {
+    return tlf_bsr_mappable(b) && (v.arch == TLF_SM90 || b->length % LINE_ALIGNMENT == 0);
 }
 
 tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
@@ -271,12 +313,15 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
                           tlf_bsr_names.names[request.variant], a->format.height, a->format.stack);
     *plan = (tlf_bsr_plan){0};
     fastest(a->format, &a->counts, problem->n, gpu, request, &plan->choice);
-    if (a->counts.steps && problem->n && !tlf_bsr_mappable(&problem->b)) {
+    tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
+    if (a->counts.steps && problem->n && !reads_in_place(v, &problem->b)) {
         plan->staged_stride = tlf_round_up(problem->b.length, LINE_ALIGNMENT);
         plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
     TLF_TRY(plan_schedule(problem, gpu, request.band, plan));
     plan->streams_a = plan->schedule.panel_strips == 1 && tlf_bsr_crowds_l2(a->storage.bytes, gpu);
+    if (v.arch == TLF_SM80)
+        plan->choice.cluster = 0; /* not one of its choices */
     return TLF_OK;
 }
 
@@ -305,7 +350,7 @@ tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, const
     double best = INFINITY;
     for (int i = 0; i < tlf_bsr_names.count; i++) {
         tlf_bsr_variant v = tlf_bsr_variants[i];
-        if (v.stack > 1 || (request.variant != TLF_ANY_VARIANT && request.variant != i))
+        if (v.stack > 1 || !allows(request, gpu, i))
             continue;
         tlf_bsr_operands views;
         tlf_status status = tlf_bsr_operands_view(stored, v.height, box, v.columns, &views);

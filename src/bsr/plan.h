@@ -30,6 +30,9 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
 tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, const tlf_gpu *gpu,
                                   tlf_choice request, tlf_choice *choice);
 
+/* How many clusters of a variant's blocks run at once. */
+int tlf_bsr_workers(int variant, int cluster, const tlf_gpu *gpu);
+
 /* Whether a tensor map can describe it. */
 bool tlf_bsr_mappable(const tlf_bsr_dense *dense);
 

@@ -36,7 +36,8 @@ static tlf_status choose_tile(const tlf_call *call, const draft *d, tlf_bsr_prod
 static tlf_status pair_blocks(const tlf_gpu *gpu, draft *d, tlf_bsr_product *p) {
     TLF_TRY(tlf_bsr_operands_view(&d->stored, p->height, p->box, p->columns, &d->views));
     int64_t panel = gpu ? p->bound.band : tlf_max(tlf_bsr_tiles_across(&d->views), 1);
-    TLF_TRY(tlf_bsr_pair(&d->views, gpu ? gpu->clusters[1] : 1, panel, &d->pairs));
+    int workers = gpu ? tlf_bsr_workers(p->bound.variant, 1, gpu) : 1;
+    TLF_TRY(tlf_bsr_pair(&d->views, workers, panel, &d->pairs));
     p->b_pieces = d->views.b.pieces;
     p->list_count = d->pairs.list_count;
     p->tile_count = d->pairs.tile_count;

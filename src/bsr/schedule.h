@@ -6,7 +6,10 @@
  * in the last, rising in the one before, and so on, so that neighbours are about equally long.
  *
  * Each unit goes to the cluster with the least work so far, which every block works out for itself.
- * Where tiles are too short to hide that, the list is dealt out forwards and backwards in turn. */
+ * Where tiles are too short to hide that, the list is dealt out forwards and backwards in turn.
+ *
+ * The portable kernels have no warp to spare, and always deal. That cannot even out outsized bands,
+ * so where those matter each unit gets a block of its own, which starts as another ends. */
 #ifndef TLF_BSR_SCHEDULE_H
 #define TLF_BSR_SCHEDULE_H
 

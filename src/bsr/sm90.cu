@@ -382,7 +382,8 @@ DEVICE void run(const tlf_bsr_params &p) {
     }
 }
 
-#define VARIANT(name, height, stack, columns)                                                      \
+#define PORTABLE(...)
+#define HOPPER(name, height, stack, columns)                                                       \
     extern "C" __global__ void __launch_bounds__(TLF_BSR_THREADS, 1)                               \
         tlf_bsr_##name(const __grid_constant__ tlf_bsr_params params) {                            \
         run<Shape<height, stack, columns>>(params);                                                \
