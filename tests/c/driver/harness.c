@@ -40,6 +40,26 @@ tlf_status run(call *c) {
     return status;
 }
 
+tlf_status pair(tlf_bsr *a, tlf_bsr *b, const char *variant, tlf_bsr_product **product) {
+    tlf_bsr_product_create_args args = {sizeof args, current_exec(), a, b};
+    args.exec.variant = variant;
+    return tlf_bsr_product_create(&args, product);
+}
+
+tlf_bsr_product_matmul_args matmul_of(const tlf_bsr_product *product, tlf_tensor out,
+                                      tlf_call_info *info) {
+    tlf_bsr_product_matmul_args args = {sizeof args, current_exec(), product, out};
+    *info = (tlf_call_info){.struct_size = sizeof *info};
+    SUCCEEDS(tlf_bsr_product_matmul_query(&args, info));
+    args.exec.workspace_bytes = info->workspace_bytes;
+    args.exec.workspace = info->workspace_bytes ? take(info->workspace_bytes) : NULL;
+    return args;
+}
+
+int memory_calls(void) {
+    return fake.allocations + fake.frees + fake.copies + fake.waits;
+}
+
 CUcontext enter_device(int device) {
     CUcontext context = NULL;
     CHECK(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, device) && !cuCtxPushCurrent(context));

@@ -23,6 +23,14 @@ bool in_new_process(bool (*body)(const void *argument), const void *argument);
 /* Gives the call its workspace, and submits it. */
 tlf_status run(call *c);
 
+/* Sparse times sparse: its plan, and a call with exactly the workspace that its query asks for. */
+tlf_status pair(tlf_bsr *a, tlf_bsr *b, const char *variant, tlf_bsr_product **product);
+tlf_bsr_product_matmul_args matmul_of(const tlf_bsr_product *product, tlf_tensor out,
+                                      tlf_call_info *info);
+
+/* The allocations, frees, copies and waits so far. A compute call makes none. */
+int memory_calls(void);
+
 /* Makes a device's primary context current, as a caller's own CUDA code would. */
 CUcontext enter_device(int device);
 

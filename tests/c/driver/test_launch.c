@@ -8,10 +8,6 @@ enum { TRIALS = 150 };
 
 #define STREAM ((CUstream)0x5713)
 
-static int memory_calls(void) {
-    return fake.allocations + fake.frees + fake.copies + fake.waits;
-}
-
 /* Runs a compute call under a capture, where it must also work. False if its variant refuses it. */
 static bool compute(call *c) {
     int launches = fake.launches, before = memory_calls(), depth = fake_context_depth();
@@ -66,7 +62,19 @@ static void try_variant(tlf_operator op, const char *name, int trials) {
     }
 }
 
+static void multiply_staged_plans(void) {
+    call create = create_call(TLF_F16, 32, 32, 16, 16, 0);
+    SUCCEEDS(run(&create));
+    tlf_bsr_product *product = NULL;
+    SUCCEEDS(pair(last_plan(), last_plan(), NULL, &product));
+    tlf_call_info info;
+    tlf_bsr_product_matmul_args args = matmul_of(product, TENSOR(TLF_F16, 32, 32), &info);
+    SUCCEEDS(tlf_bsr_product_matmul(&args));
+    tlf_bsr_product_destroy(product);
+}
+
 DRIVER_TEST(every_variant_launches_and_no_kernel_is_left_over) {
+    multiply_staged_plans();
     for (entry e = 0; e < ENTRIES; e++) {
         call c = sample_call(e);
         SUCCEEDS(run(&c));

@@ -63,6 +63,11 @@ TEST(nvfp4_variants) {
                 continue;
             }
             SERVES(c, name, ",splits=1");
+            SERVES(c, name, ",band=3");
+            bool hopper = tlf_arch_of(name) == TLF_SM90;
+            tlf_status status = hopper ? TLF_OK : TLF_UNSUPPORTED;
+            force(HERE, c, name, ",splits=2", status, hopper ? "" : "splits=2");
+            force(HERE, c, name, ",stages=2", status, hopper ? "" : "stages=2");
             REFUSES(c, name, ",splits=1024", "splits");
             REFUSES(c, name, ",cluster=64", "");
         }
@@ -79,7 +84,11 @@ TEST(block_sparse_variants) {
         REFUSES(create, name, ",cluster=64", "cluster=64");
         SERVES(create, name, "");
         call c = matmul_call(last_plan(), 1000);
-        SERVES(c, name, ",cluster=2");
+        if (tlf_bsr_variants[i].arch == TLF_SM90)
+            SERVES(c, name, ",cluster=2");
+        else
+            REFUSES(c, name, ",cluster=2", "cluster=2");
+        SERVES(c, name, ",band=1");
         REFUSES(c, name, ",cluster=64", "cluster=64");
         REFUSES(c, tlf_bsr_names.names[(i + 1) % tlf_bsr_names.count], "", "bound to");
         if (height > 16) {

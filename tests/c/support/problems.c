@@ -237,7 +237,7 @@ call random_create(tlf_dtype dtype) {
     return c;
 }
 
-static tlf_tensor random_order(tlf_dtype dtype, int64_t rows, int64_t columns) {
+tlf_tensor random_order(tlf_dtype dtype, int64_t rows, int64_t columns) {
     if (!ONE_IN(3))
         return random_rows(TENSOR(dtype, rows, columns), 4);
     tlf_tensor t = random_rows(TENSOR(dtype, columns, rows), 4);

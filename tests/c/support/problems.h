@@ -20,6 +20,9 @@ call matmul_call(const tlf_bsr *plan, int64_t n);
  */
 call sample_call(entry entry);
 
+/* A row- or column-major matrix, now and then padded or off alignment. */
+tlf_tensor random_order(tlf_dtype dtype, int64_t rows, int64_t columns);
+
 /* Any size and any options, so only for a GPU. Each names its shape with note(). */
 call random_attention(tlf_dtype dtype);
 call random_gemm(tlf_dtype dtype);
