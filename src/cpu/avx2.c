@@ -1,4 +1,4 @@
-/* The AVX2 variant. Every processor that has AVX2 and FMA has F16C too. */
+/* The AVX2 variant. It also needs FMA and F16C. */
 #ifdef __x86_64__
 
 #define LANES 8

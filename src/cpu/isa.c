@@ -5,9 +5,25 @@
 static const char *const names[] = {"cpu_generic", "cpu_avx2", "cpu_avx512"};
 const tlf_variant_names tlf_cpu_names = {names, TLF_COUNT(names)};
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <stdatomic.h>
+
+/* Older compilers' __builtin_cpu_supports lacks F16C. The answer is kept, since cpuid is slow in a
+ * virtual machine. */
+static bool has_f16c(void) {
+    static atomic_int known = -1;
+    if (known < 0) {
+        unsigned a, b, c, d;
+        known = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    }
+    return known;
+}
+#endif
+
 bool tlf_cpu_runs(tlf_cpu_isa isa) {
 #ifdef __x86_64__
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     if (isa == TLF_CPU_AVX2)
         return avx2;
     if (isa == TLF_CPU_AVX512)
