@@ -12,7 +12,7 @@ enum { CHAINS = 12, STEPS = 1 << 19, TRIALS = 5 };
 /* Runs independent chains of multiply-adds, and returns their FLOP. */
 #define DEFINE_MULTIPLY_ADDS(name, lanes, attributes)                                              \
     attributes static double name(void) {                                                          \
-        typedef float Vector __attribute__((vector_size(4 * lanes)));                              \
+        typedef float Vector __attribute__((vector_size(4 * (lanes))));                            \
         volatile float opaque = 0.5f;                                                              \
         Vector factor = (Vector){0} + opaque, sums[CHAINS];                                        \
         for (int i = 0; i < CHAINS; i++)                                                           \
@@ -25,7 +25,7 @@ enum { CHAINS = 12, STEPS = 1 << 19, TRIALS = 5 };
             factor += sums[i];                                                                     \
         volatile Vector used = factor;                                                             \
         (void)used;                                                                                \
-        return 2.0 * lanes * CHAINS * STEPS;                                                       \
+        return 2.0 * (lanes)*CHAINS * STEPS;                                                       \
     }
 
 DEFINE_MULTIPLY_ADDS(multiply_adds_128, 4, )

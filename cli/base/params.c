@@ -19,7 +19,7 @@ Words words_split(char *line, char **storage) {
         *words.end++ = out;
         for (; *in && (quote || !isspace((unsigned char)*in)); in++) {
             if (quote ? *in == quote : *in == '\'' || *in == '"')
-                quote = quote ? 0 : *in;
+                quote = (char)(quote ? 0 : *in);
             else
                 *out++ = *in;
         }
@@ -36,7 +36,7 @@ static Flag flag_of(const Param *param) {
     Flag flag;
     snprintf(flag.text, sizeof flag.text, "--%s", param->field);
     for (char *c = flag.text; *c; c++)
-        *c = *c == '_' ? '-' : *c;
+        *c = (char)(*c == '_' ? '-' : *c);
     return flag;
 }
 
@@ -103,7 +103,7 @@ static bool parse_text(const Param *param, void *values, const char *value) {
                  strlen(value), sizeof(ParamText));
         return false;
     }
-    strcpy((char *)values + param->offset, value);
+    memcpy((char *)values + param->offset, value, strlen(value) + 1);
     return true;
 }
 

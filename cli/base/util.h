@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
-#define PRINTF_LIKE(index) __attribute__((format(printf, index, index + 1)))
+#define PRINTF_LIKE(index) __attribute__((format(printf, index, (index) + 1)))
 
 enum { EXIT_WRONG = 1, EXIT_USAGE = 2, EXIT_DEVICE = 3 };
 

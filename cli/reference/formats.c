@@ -44,7 +44,7 @@ static inline uint32_t bits_of_float(float value) {
 
 /* Free of branches, so that loops over it vectorise. */
 static inline float f16_value(uint32_t bits) {
-    int32_t magnitude = bits & 0x7FFF;
+    int32_t magnitude = (int32_t)(bits & 0x7FFF);
     uint32_t is_subnormal = -(uint32_t)(magnitude < 0x400);
     uint32_t is_special = -(uint32_t)(magnitude >= 0x7C00);
     uint32_t normal = (((uint32_t)magnitude << 13) + (112u << 23)) | (is_special & 0x7F800000);

@@ -424,7 +424,7 @@ static PyObject *load_tuning(PyObject *Py_UNUSED(module), PyObject *path) {
 }
 
 #define FAST(name)                                                                                 \
-    { #name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL }
+    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
 
 static PyMethodDef functions[] = {
     {"setup", setup, METH_VARARGS, NULL},

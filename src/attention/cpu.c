@@ -62,7 +62,8 @@ static void place_tile(const job *j, int64_t task, tile *t) {
 
     /* The last queries go first: under a causal mask they have the most work. */
     int64_t index = task - j->first_tasks[t->b], columns = columns_of(p, t->b);
-    int64_t tiles = tlf_ceil_div(columns, COLUMNS), first = (tiles - 1 - index % tiles) * COLUMNS;
+    int64_t tiles = (j->first_tasks[t->b + 1] - j->first_tasks[t->b]) / p->kv_heads;
+    int64_t first = (tiles - 1 - index % tiles) * COLUMNS;
     int32_t group = p->heads / p->kv_heads;
     t->kv_head = (int32_t)(index / tiles);
     t->columns = (int32_t)tlf_min(COLUMNS, columns - first);

@@ -24,6 +24,7 @@ INLINE elements widen(elements x, int32_t dtype) {
 
 INLINE halves to_bf16(floats x) {
     words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    /* NOLINTNEXTLINE(misc-redundant-expression): it is false in the lanes that hold NaN */
     floats result = choose((words)(x == x), (floats)rounded, splat(tlf_float_of(TLF_F32_NAN)));
     return __builtin_convertvector((words)result >> 16, halves);
 }

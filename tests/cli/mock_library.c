@@ -27,7 +27,7 @@ static bool move_to_cpu(tlf_exec *exec) {
 
 #define WRAP_WITH_RESULT(name, Args, Result)                                                       \
     __typeof__(name) __real_##name;                                                                \
-    tlf_status __wrap_##name(const Args *args, Result *result) {                                   \
+    tlf_status __wrap_##name(const Args *args, __typeof__(Result) *result) {                       \
         Args moved = *args;                                                                        \
         return move_to_cpu(&moved.exec) ? __real_##name(&moved, result) : TLF_UNSUPPORTED;         \
     }
@@ -62,7 +62,7 @@ static tlf_status faulty_attention(tlf_attention_args *args) {
     if (mock_fault("between-rows"))
         out[2 * args->out.shape[3]] = 0;
     if (mock_fault("unstable"))
-        out[0] ^= calls++ % 2;
+        out[0] = (char)(out[0] ^ calls++ % 2);
     if (mock_fault("workspace"))
         ((char *)args->exec.workspace)[args->exec.workspace_bytes] = 0;
     return status;
