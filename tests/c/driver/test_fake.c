@@ -93,10 +93,25 @@ DRIVER_TEST(launches) {
     BREAKS(launch(kernel, (tlf_grid){9, 32, 2, 0}), "gridDimX %");
     BREAKS(launch(kernel, (tlf_grid){16, 32, 16, 0}), "<= 8");
     BREAKS(launch(kernel, (tlf_grid){1, 32, 1, (48 << 10) + 1}), "allowed_shared_bytes");
-    BREAKS(opt_in(kernel, (227 << 10) + 1), "MAX_SHARED_BYTES");
+    BREAKS(opt_in(kernel, (227 << 10) + 1), "block_shared_bytes");
     CHECK(!opt_in(kernel, 227 << 10) && !launch(kernel, (tlf_grid){1, 32, 1, 227 << 10}));
     enter_device(1);
     BREAKS(launch(kernel, (tlf_grid){1, 32, 1, 227 << 10}), "allowed_shared_bytes");
+}
+
+DRIVER_TEST(limits_of_an_older_gpu) {
+    CUlibrary library = NULL;
+    CUkernel kernel = NULL;
+    fake.compute_capability[0] = 89;
+    enter_device(0);
+    BREAKS(encode(&(map_args){0}), ">= 90");
+    CHECK(!load(&library, tlf_image_probe.fatbin));
+    CHECK(!cuLibraryGetKernel(&kernel, library, "tlf_probe"));
+    BREAKS(opt_in(kernel, (99 << 10) + 1), "block_shared_bytes");
+    BREAKS(launch(kernel, (tlf_grid){1, 32, 1, 0}), "has_machine_code");
+    CHECK(!load(&library, tlf_image_nvfp4_convert.fatbin));
+    CHECK(!cuLibraryGetKernel(&kernel, library, "tlf_find_maxima"));
+    BREAKS(launch(kernel, (tlf_grid){2, 32, 2, 0}), "capability >= 90");
 }
 
 /* This kernel has launch bounds under 1024 threads, and static shared memory. */
@@ -125,4 +140,5 @@ DRIVER_TEST(memory) {
     BREAKS(cuMemFree(address), "sizes[index]");
 }
 
-RUN(CASE(tensor_maps), CASE(launches), CASE(limits_from_the_fatbin), CASE(memory))
+RUN(CASE(tensor_maps), CASE(launches), CASE(limits_of_an_older_gpu), CASE(limits_from_the_fatbin),
+    CASE(memory))

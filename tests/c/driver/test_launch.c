@@ -3,6 +3,7 @@
 #include "support/heap.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { TRIALS = 150 };
 
@@ -88,8 +89,43 @@ DRIVER_TEST(every_variant_launches_and_no_kernel_is_left_over) {
             CHECK(v.available);
             try_variant(op, v.name, TRIALS);
         }
+    CHECK(fake.early_launches > 0);
     if (fake_unused_kernel())
         fail_at(HERE, "%s is compiled, but nothing launched it", fake_unused_kernel());
+}
+
+/* `argument` is a compute capability. On 9.0, the environment asks for the portable kernels. */
+static bool run_portable_kernels(const void *argument) {
+    fake.compute_capability[0] = *(const int *)argument;
+    if (fake.compute_capability[0] == 90)
+        setenv("TILEFISH_ARCH", "sm80", 1);
+    for (entry e = 0; e < ENTRIES; e++) {
+        call c = sample_call(e);
+        SUCCEEDS(run(&c));
+    }
+    for (tlf_operator op = 0; op <= TLF_OP_BSR_MATMUL; op++) {
+        try_variant(op, NULL, TRIALS);
+        for (int i = 0; i < tlf_variant_count(op); i++) {
+            tlf_variant_info v = {.struct_size = sizeof v};
+            SUCCEEDS(tlf_variant_get(op, i, 0, &v));
+            if (v.backend != TLF_CUDA)
+                continue;
+            CHECK(v.available == !strncmp(v.name, "sm80_", 5));
+            if (v.available) {
+                try_variant(op, v.name, TRIALS);
+                continue;
+            }
+            CHECK(!try_problem(op, v.name, TLF_F16));
+            CHECK(strstr(tlf_last_error(), "needs a GPU of compute capability 9.0"));
+        }
+    }
+    return fake.early_launches == 0;
+}
+
+TEST(other_gpus_launch_the_portable_variants_only) {
+    const int capabilities[] = {80, 89, 90, 100, 120};
+    for (int i = 0; i < TLF_COUNT(capabilities); i++)
+        CHECK(in_new_process(run_portable_kernels, &capabilities[i]));
 }
 
 DRIVER_TEST(the_librarys_own_choice_launches) {
@@ -147,6 +183,6 @@ DRIVER_TEST(calls_run_on_their_device_and_leave_the_callers_current) {
 }
 
 RUN(CASE(every_variant_launches_and_no_kernel_is_left_over), CASE(the_librarys_own_choice_launches),
-    CASE(a_first_call_can_be_captured),
+    CASE(other_gpus_launch_the_portable_variants_only), CASE(a_first_call_can_be_captured),
     CASE(a_capture_refuses_a_new_plan_and_survives_a_destroyed_one),
     CASE(calls_run_on_their_device_and_leave_the_callers_current))

@@ -2,6 +2,7 @@
 #include "driver/harness.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 
 enum { THREADS = 8, WORKSPACE_BYTES = 1 << 28 };
 
@@ -48,11 +49,37 @@ DRIVER_TEST(a_gpu_without_kernels_beside_one_with) {
     tlf_device_info info = {.struct_size = sizeof info};
     SUCCEEDS(tlf_device_get(TLF_CUDA, 0, &info));
     CHECK(!info.supported && info.compute_capability == 75);
-    check_unusable(TLF_UNSUPPORTED, "compute capability 7.5");
+    check_unusable(TLF_UNSUPPORTED, "compute capability 7.5; the kernels need 8.0 or later");
     start_on(TLF_CUDA);
     call c = sample_call(ATTENTION);
     c.exec.device = 1;
     SUCCEEDS(run(&c));
+}
+
+/* No build has machine code for this GPU. */
+DRIVER_TEST(a_driver_too_old_for_the_ptx) {
+    fake.compute_capability[0] = 990;
+    fake.compute_capability[1] = 86;
+    fake.refuses_ptx = true;
+    call c = sample_call(ATTENTION);
+    FAILS(run(&c), TLF_NO_DEVICE, "PTX for the GPU: update the driver");
+    CHECK(!fake.launches);
+    c.exec.device = 1;
+    SUCCEEDS(run(&c));
+}
+
+DRIVER_TEST(a_bad_arch_in_the_environment) {
+    call good = sample_call(ATTENTION);
+    tlf_variant_info v = {.struct_size = sizeof v};
+    setenv("TILEFISH_ARCH", "80", 1);
+    INVALID("TILEFISH_ARCH is \"80\"; expected sm80", (void)0);
+    FAILS(tlf_variant_get(TLF_OP_ATTENTION, tlf_variant_count(TLF_OP_ATTENTION) - 1, 0, &v),
+          TLF_INVALID_ARGUMENT, "TILEFISH_ARCH");
+    setenv("TILEFISH_ARCH", "sm90", 1);
+    fake.compute_capability[0] = 89;
+    OUTCOME(TLF_UNSUPPORTED, "this GPU has 8.9", );
+    good.exec.device = 1;
+    SUCCEEDS(run(&good));
 }
 
 DRIVER_TEST(a_device_that_is_not_there) {
@@ -109,5 +136,6 @@ TEST(eight_threads_make_their_first_calls_at_once) {
 
 RUN(CASE(no_gpu), CASE(an_old_driver), CASE(the_oldest_driver_of_the_toolkits_major_version),
     CASE(a_driver_that_lacks_a_function), CASE(a_gpu_without_kernels_beside_one_with),
+    CASE(a_driver_too_old_for_the_ptx), CASE(a_bad_arch_in_the_environment),
     CASE(a_device_that_is_not_there), CASE(describing_a_gpu_makes_no_context),
     CASE(eight_threads_make_their_first_calls_at_once))

@@ -49,6 +49,13 @@ int fake_current_device(void) {
     return stack[depth - 1]->device;
 }
 
+int fake_block_shared_bytes(int device) {
+    int capability = fake.compute_capability[device];
+    if (capability == 90 || capability == 100)
+        return MAX_SHARED_BYTES;
+    return (capability == 80 ? 163 : 99) << 10;
+}
+
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = error == CUDA_ERROR_NO_DEVICE ? "no CUDA-capable device" : "the fake's explanation";
     return CUDA_SUCCESS;
@@ -124,7 +131,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, fake.compute_capability[device] / 10},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, fake.compute_capability[device] % 10},
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
-        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, 228 << 10},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
+         fake_block_shared_bytes(device) + 1024},
         {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1980000},
         {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 50 << 20},
         {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 2619000},

@@ -15,7 +15,8 @@ typedef struct fake_state {
     int devices;
     int compute_capability[FAKE_MAX_DEVICES];
     const char *missing_function;
-    bool capturing; /* whether every stream is being captured */
+    bool refuses_ptx; /* as a driver does that is older than the toolkit */
+    bool capturing;   /* whether every stream is being captured */
     bool (*is_device_memory)(const void *start, size_t bytes); /* besides the fake's own */
 
     /* Call number `fail_at`, counted in `calls`, returns `failure`, and its name goes in `failed`.
@@ -28,6 +29,7 @@ typedef struct fake_state {
     const char *_Atomic broken;
 
     int allocations, frees, copies, waits, launches, loads, retains;
+    int early_launches; /* those that may start before the kernel ahead has ended */
     CUstream last_stream;
     int last_device;
 } fake_state;

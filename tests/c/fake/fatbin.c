@@ -1,6 +1,6 @@
 /* Reads the kernels of a fatbin: their names, launch bounds and static shared memory.
  *
- * A fatbin is a header and then entries, each a header and a payload. The payload that matters is
+ * A fatbin is a header and then entries, each a header and a payload. Machine code is
  * an uncompressed ELF file, with the sections .nv.info.<kernel> and .nv.shared.<kernel>. */
 #include "internal.h"
 
@@ -9,10 +9,12 @@
 #define FATBIN_MAGIC 0xba55ed50U
 
 enum {
+    ENTRY_PTX = 1,
     ENTRY_ELF = 2,
-    SIZED_ATTRIBUTE = 4,       /* its 16-bit value is the length of the data that follows */
-    MAX_THREADS_ATTRIBUTE = 5, /* from __launch_bounds__ */
-    RESERVED_SHARED_BYTES = 1024
+    ARCH_SPECIFIC = 1 << 20,     /* the flag of the "a" in sm_90a */
+    SIZED_ATTRIBUTE = 4,         /* its 16-bit value is the length of the data that follows */
+    MAX_THREADS_ATTRIBUTE = 5,   /* from __launch_bounds__ */
+    RESERVED_SHARED_BYTES = 1024 /* counted in a kernel's section from sm_90 on */
 };
 
 static uint64_t number_at(const uint8_t *bytes, size_t size) {
@@ -32,7 +34,7 @@ static int max_threads_in(const uint8_t *at, const uint8_t *end) {
     return 1024;
 }
 
-static CUresult read_elf(const uint8_t *elf, struct CUlib_st *library) {
+static CUresult read_elf(const uint8_t *elf, unsigned reserved, struct CUlib_st *library) {
     REQUIRE(CUDA_ERROR_INVALID_IMAGE, !memcmp(elf, ELFMAG, SELFMAG));
     const Elf64_Ehdr *header = (const Elf64_Ehdr *)elf;
     const Elf64_Shdr *first = (const Elf64_Shdr *)(elf + header->e_shoff);
@@ -44,12 +46,13 @@ static CUresult read_elf(const uint8_t *elf, struct CUlib_st *library) {
             continue;
         VALUE(library->count < (int)(sizeof library->kernels / sizeof *library->kernels));
         struct CUkern_st *kernel = &library->kernels[library->count++];
+        kernel->library = library;
         kernel->name = name;
         kernel->max_threads = max_threads_in(elf + s->sh_offset, elf + s->sh_offset + s->sh_size);
         for (const Elf64_Shdr *shared = first; shared < end; shared++) {
             const char *owner = after(".nv.shared.", names + shared->sh_name);
-            if (owner && !strcmp(owner, name) && shared->sh_size > RESERVED_SHARED_BYTES)
-                kernel->static_shared_bytes = (int)shared->sh_size - RESERVED_SHARED_BYTES;
+            if (owner && !strcmp(owner, name) && shared->sh_size > reserved)
+                kernel->static_shared_bytes = (int)(shared->sh_size - reserved);
         }
     }
     return CUDA_SUCCESS;
@@ -59,8 +62,21 @@ CUresult fake_read_fatbin(const uint8_t *fatbin, struct CUlib_st *library) {
     REQUIRE(CUDA_ERROR_INVALID_IMAGE,
             (uintptr_t)fatbin % 8 == 0 && number_at(fatbin, 4) == FATBIN_MAGIC);
     const uint8_t *at = fatbin + number_at(fatbin + 6, 2), *end = at + number_at(fatbin + 8, 8);
-    for (; at < end; at += number_at(at + 4, 4) + number_at(at + 8, 8))
-        if (number_at(at, 2) == ENTRY_ELF && number_at(at + 28, 4) == 90)
-            return read_elf(at + number_at(at + 4, 4), library);
-    return fake_break(CUDA_ERROR_NO_BINARY_FOR_GPU, "the fatbin has code for sm_90");
+    const uint8_t *elf = NULL; /* the one for sm_90a, or else for sm_80 */
+    for (; at < end; at += number_at(at + 4, 4) + number_at(at + 8, 8)) {
+        int capability = (int)number_at(at + 28, 4);
+        bool hopper = capability == 90 && number_at(at + 40, 8) & ARCH_SPECIFIC;
+        library->has_ptx |= number_at(at, 2) == ENTRY_PTX && capability == 80;
+        if (number_at(at, 2) != ENTRY_ELF)
+            continue;
+        if (hopper || (capability == 80 && !elf))
+            elf = at + number_at(at + 4, 4);
+        library->hopper |= hopper;
+        VALUE(library->code_count < (int)(sizeof library->codes / sizeof *library->codes));
+        if (!hopper)
+            library->codes[library->code_count++] = capability;
+    }
+    return elf ? read_elf(elf, library->hopper ? RESERVED_SHARED_BYTES : 0, library)
+               : fake_break(CUDA_ERROR_NO_BINARY_FOR_GPU,
+                            "the fatbin has code for sm_80 or sm_90a");
 }

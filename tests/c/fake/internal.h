@@ -16,6 +16,7 @@ CUresult fake_break(CUresult error, const char *rule);
 void fake_lock(void);
 void fake_unlock(const int *unused);
 int fake_current_device(void);
+int fake_block_shared_bytes(int device);
 bool fake_holds(const void *start, size_t bytes);
 
 /* Opens a driver function: it locks until the return, counts the call, and may fail it. */
@@ -34,6 +35,7 @@ bool fake_holds(const void *start, size_t bytes);
 #define VALUE(rule) REQUIRE(CUDA_ERROR_INVALID_VALUE, rule)
 
 struct CUkern_st {
+    const struct CUlib_st *library;
     const char *name;
     int max_threads;
     int static_shared_bytes;
@@ -43,6 +45,9 @@ struct CUkern_st {
 
 struct CUlib_st {
     const void *image;
+    bool hopper; /* whether it has sm_90a code */
+    bool has_ptx;
+    int code_count, codes[16]; /* the compute capabilities of its other machine code */
     int count;
     struct CUkern_st kernels[256];
 };

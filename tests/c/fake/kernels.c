@@ -1,4 +1,4 @@
-/* Loading kernels, and the rules of a launch on an H100. */
+/* Loading kernels, and the rules of a launch. */
 #include "internal.h"
 
 #include <unistd.h>
@@ -53,15 +53,40 @@ CUresult cuKernelSetAttribute(CUfunction_attribute which, int bytes, CUkernel ke
     ENTER(STARTED);
     VALUE(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
     VALUE(device >= 0 && device < fake.devices);
-    VALUE(bytes >= 0 && bytes + kernel->static_shared_bytes <= MAX_SHARED_BYTES);
+    VALUE(bytes >= 0 && bytes + kernel->static_shared_bytes <= fake_block_shared_bytes(device));
     kernel->opted_in[device] = bytes;
     return CUDA_SUCCESS;
+}
+
+/* Machine code runs on later GPUs of its major version, and sm_90a on 9.0 alone. */
+static CUresult find_code(const struct CUlib_st *library, int capability) {
+    bool has_machine_code = library->hopper && capability == 90;
+    for (int i = 0; i < library->code_count; i++)
+        has_machine_code |=
+            library->codes[i] / 10 == capability / 10 && library->codes[i] <= capability;
+    REQUIRE(CUDA_ERROR_NO_BINARY_FOR_GPU,
+            has_machine_code || (library->has_ptx && capability >= 80));
+    return has_machine_code || !fake.refuses_ptx ? CUDA_SUCCESS
+                                                 : CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+}
+
+static bool starts_early(const CUlaunchConfig *c) {
+    for (unsigned i = 0; i < c->numAttrs; i++)
+        if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+            return true;
+    return false;
 }
 
 static CUresult check_launch(const CUlaunchConfig *c, CUkernel kernel, unsigned *cluster) {
     int device = fake_current_device();
     REQUIRE(CUDA_ERROR_INVALID_HANDLE, kernel != NULL);
-    REQUIRE(CUDA_ERROR_NO_BINARY_FOR_GPU, fake.compute_capability[device] == 90);
+    int capability = fake.compute_capability[device];
+    CUresult found = find_code(kernel->library, capability);
+    if (found != CUDA_SUCCESS)
+        return found;
+    /* The real driver would let such a kernel start, and race with the one ahead. */
+    bool code_waits = kernel->library->hopper && capability == 90;
+    VALUE(code_waits || !starts_early(c));
     VALUE(c->gridDimX >= 1 && c->gridDimX <= INT32_MAX);
     VALUE(c->gridDimY >= 1 && c->gridDimY <= 65535 && c->gridDimZ >= 1 && c->gridDimZ <= 65535);
     int64_t threads = (int64_t)c->blockDimX * c->blockDimY * c->blockDimZ;
@@ -74,6 +99,7 @@ static CUresult check_launch(const CUlaunchConfig *c, CUkernel kernel, unsigned 
     for (unsigned i = 0; i < c->numAttrs; i++) {
         if (c->attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
             continue;
+        REQUIRE(CUDA_ERROR_NOT_SUPPORTED, capability >= 90);
         const CUlaunchAttributeValue *v = &c->attrs[i].value;
         *cluster = v->clusterDim.x * v->clusterDim.y * v->clusterDim.z;
         REQUIRE(CUDA_ERROR_INVALID_CLUSTER_SIZE, *cluster >= 1 && *cluster <= 8);
@@ -106,6 +132,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     if (result != CUDA_SUCCESS)
         return result;
     fake.launches++;
+    fake.early_launches += starts_early(config);
     fake.last_stream = config->hStream;
     fake.last_device = fake_current_device();
     return CUDA_SUCCESS;

@@ -12,6 +12,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     ENTER(CONTEXT);
+    REQUIRE(CUDA_ERROR_NOT_SUPPORTED, fake.compute_capability[fake_current_device()] >= 90);
     VALUE(map && (uintptr_t)map % 64 == 0);
     VALUE(type <= CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ);
     VALUE(interleave <= CU_TENSOR_MAP_INTERLEAVE_32B);

@@ -22,6 +22,15 @@ const tlf_gpu *make_up_gpu(void) {
     return &made_up;
 }
 
+const tlf_gpu *make_up_portable_gpu(void) {
+    make_up_gpu();
+    made_up.arch = TLF_SM80;
+    made_up.sm_shared_bytes = (int)ONE_OF(100, 164, 228) << 10;
+    for (int size = 2; size <= TLF_MAX_CLUSTER; size++)
+        made_up.clusters[size] = 0;
+    return &made_up;
+}
+
 tlf_status tlf_cuda_describe(int device, tlf_device_info *info) {
     *info = (tlf_device_info){.supported = 1, .compute_capability = 90, .processors = made_up.sms};
     return TLF_OK;
@@ -50,8 +59,10 @@ tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_
                            const void *params) {
     CHECK(grid.blocks >= 1);
     CHECK(grid.threads >= 32 && grid.threads <= 1024 && grid.threads % 32 == 0);
-    CHECK(grid.shared_bytes >= 0 && grid.shared_bytes <= 227 * 1024);
-    CHECK(grid.cluster >= 0 && grid.cluster <= 8);
+    CHECK(grid.shared_bytes >= 0 &&
+          grid.shared_bytes <= (kernel->image->portable ? 99 : 227) * 1024);
+    CHECK(kernel->image->portable || made_up.arch == TLF_SM90);
+    CHECK(grid.cluster >= 0 && grid.cluster <= (kernel->image->portable ? 1 : 8));
     CHECK(!grid.cluster || grid.blocks % grid.cluster == 0);
     CHECK(recorded.count < TLF_COUNT(recorded.launches));
     recorded.launches[recorded.count].kernel = kernel;

@@ -18,4 +18,7 @@ extern recording recorded;
 /* Makes up the facts of every device: from a small slice of a GPU to more than any has. */
 const tlf_gpu *make_up_gpu(void);
 
+/* The same, for a GPU that has only the portable kernels. */
+const tlf_gpu *make_up_portable_gpu(void);
+
 #endif

@@ -13,7 +13,7 @@ enum { TRIALS = 5000 };
 static const tlf_gpu *begin_trial(void) {
     destroy_plans();
     start_on(TLF_CUDA);
-    return make_up_gpu();
+    return ONE_IN(3) ? make_up_portable_gpu() : make_up_gpu();
 }
 
 static tlf_dtype random_type(void) {

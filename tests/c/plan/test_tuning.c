@@ -63,6 +63,17 @@ TEST(version_1_loads_and_its_keys_still_match) {
           TLF_TUNING_STALE);
 }
 
+TEST(a_hopper_entry_is_stale_on_the_portable_path) {
+    use_gpu();
+    call c = some_attention();
+    const tlf_call_info hopper = ask(c);
+    make_up_portable_gpu();
+    load_entry("unnamed", hopper.problem, hopper.variant);
+    CHECK(ask(c).tuning == TLF_UNTUNED);
+    load_entry("unnamed", ask(c).problem, hopper.variant);
+    CHECK(ask(c).tuning == TLF_TUNING_STALE && tlf_arch_of(ask(c).variant) == TLF_SM80);
+}
+
 /* Every variant either takes over the call, exactly as if it were named, or is stale. */
 static void check_entries(call c, tlf_operator op) {
     SUCCEEDS(tlf_tuning_load(NULL));
@@ -195,7 +206,8 @@ TEST(a_load_is_safe_beside_searches) {
 }
 
 RUN(CASE(a_bad_file_in_the_environment_fails_calls_until_a_load),
-    CASE(version_1_loads_and_its_keys_still_match), CASE(entries_steer_each_operator),
+    CASE(version_1_loads_and_its_keys_still_match),
+    CASE(a_hopper_entry_is_stale_on_the_portable_path), CASE(entries_steer_each_operator),
     CASE(every_key_can_be_stored), CASE(a_first_release_info_is_not_overrun),
     CASE(any_editor_may_save_it), CASE(damage_is_named_and_changes_nothing),
     CASE(mutated_text_loads_or_names_a_line), CASE(a_load_is_safe_beside_searches))
