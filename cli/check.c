@@ -47,8 +47,9 @@ static void run_job(Job *job, const tlf_call_info *info, Verdict *verdict) {
     if (job->refusal) {
         verify_refusal(job, verdict);
     } else if (verify_status(job_upload(job), verdict)) {
-        if (verify_status(job_open(job, info->workspace_bytes, WORKSPACE_GUARD), verdict))
-            verify_runs(job, verdict);
+        int64_t guard = device.bare ? 0 : WORKSPACE_GUARD;
+        if (verify_status(job_open(job, info->workspace_bytes, guard), verdict))
+            (device.bare ? verify_one_run : verify_runs)(job, verdict);
         job_close(job);
     }
 }
@@ -80,13 +81,15 @@ static Outcome run_case(const Case *c, const char *variant, Result *result, Text
     return outcome;
 }
 
-/* Tries a drawn case with a drawn choice, and without it if the variant refuses that. */
-static bool run_drawn_case(const Case *c, Rng *rng, Result *result) {
+static bool takes_choices(const Result *result) {
+    return device.is_gpu && result->variant[0] && !strchr(result->variant, ',');
+}
+
+/* Tries a case with the choices, and without them if the variant refuses those. */
+static bool run_with_choices(const Case *c, const char *choices, Result *result) {
     const char *name = result->variant;
     Text chosen = {0};
-    text_add(&chosen, "%s", name);
-    if (device.is_gpu && *name && !strchr(name, ',') && c->op->draw_choice)
-        c->op->draw_choice(&chosen, rng);
+    text_add(&chosen, "%s%s", name, takes_choices(result) ? choices : "");
     Outcome outcome = run_case(c, chosen.data, result, NULL);
     if (outcome == CASE_UNSUPPORTED && strcmp(chosen.data, name))
         outcome = run_case(c, name, result, NULL);
@@ -98,7 +101,10 @@ static bool run_random_case(Size size, Rng *rng, Result *result) {
     for (int draw = 0; draw < DRAWS_PER_CASE && !ran; draw++) {
         Case c = case_create(result->op, rng_next(rng) % 1000000);
         result->op->draw(c.params, size, rng);
-        ran = run_drawn_case(&c, rng, result);
+        Text choices = {0};
+        if (takes_choices(result) && c.op->draw_choice)
+            c.op->draw_choice(&choices, rng);
+        ran = run_with_choices(&c, choices.data, result);
         case_destroy(&c);
     }
     return ran;
@@ -135,18 +141,29 @@ static void run_suite(Result *result) {
     while (result->random < options->cases && !failed(result) &&
            run_random_case(SIZE_SMALL, &rng, result))
         result->random++;
-    for (const char *const *flags = op->fixed; *flags && !failed(result); flags++)
+    for (const char *const *flags = op->fixed; *flags && !options->no_edges && !failed(result);
+         flags++)
         run_fixed_case(*flags, result);
     rng = variant_stream(result, SIZE_WIDE);
     for (int64_t i = 0; i < options->large && !failed(result); i++)
         result->large += run_random_case(i % 2 ? SIZE_DEEP : SIZE_WIDE, &rng, result);
-    if (op->huge && !result->variant[0] && !failed(result)) {
+    if (op->huge && !options->no_edges && !result->variant[0] && !failed(result)) {
         if (options->huge)
             run_fixed_case(op->huge, result);
         check.skipped_huge = !options->huge;
     }
     if (!failed(result) && result->random + result->large == 0)
         text_add(&result->verdict.report, "it accepted none of the cases drawn\n");
+}
+
+static void run_tiny_suite(Result *result) {
+    for (const TinyCase *tiny = result->op->tiny; tiny->flags && !failed(result); tiny++) {
+        Case c = case_from_flags(result->op, tiny->flags, (uint64_t)check.options->seed);
+        result->fixed += run_with_choices(&c, tiny->choices, result);
+        case_destroy(&c);
+    }
+    if (!result->fixed)
+        text_add(&result->verdict.report, "it accepted none of the tiny cases\n");
 }
 
 static const char *variant_label(const Result *result) {
@@ -233,10 +250,10 @@ static void check_variant(const Request *request, const Operator *op, const char
                           bool listed, Text *why) {
     Result *result = &check.results[check.count++];
     *result = (Result){.op = op};
-    strcpy(result->variant, variant);
+    snprintf(result->variant, sizeof result->variant, "%s", variant);
     double started = now_seconds();
     if (!request->has_case_flags) {
-        run_suite(result);
+        (request->options.tiny ? run_tiny_suite : run_suite)(result);
     } else if (!run_chosen_case(&request->chosen, result, why)) {
         if (!listed) {
             check.count--;
@@ -278,6 +295,7 @@ static int run(const Request *request) {
 
     Variants variants;
     Text why = {0};
+    device.bare = request->options.tiny;
     check.options = &request->options;
     check.results = allocate_zeros(OPERATOR_COUNT * COUNT(variants.items), sizeof(Result));
     check.started = now_seconds();

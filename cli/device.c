@@ -113,10 +113,11 @@ void *device_allocate(size_t bytes) {
     if (!device.is_gpu) {
         slots[slot].memory = cpu_allocate(bytes);
         slots[slot].bytes = bytes;
-    } else if (!slots[slot].memory || slots[slot].bytes < bytes) {
+    } else if (device.bare || !slots[slot].memory || slots[slot].bytes < bytes) {
         if (slots[slot].memory)
             gpu_free(slots[slot].memory);
-        slots[slot].bytes = bytes + (size_t)clamp64((int64_t)bytes / 2, 2 << 20, 64 << 20);
+        int64_t slack = device.bare ? !bytes : clamp64((int64_t)bytes / 2, 2 << 20, 64 << 20);
+        slots[slot].bytes = bytes + (size_t)slack;
         slots[slot].memory = gpu_allocate(slots[slot].bytes);
     }
     return slots[slot].memory;

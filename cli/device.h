@@ -9,6 +9,9 @@
 
 typedef struct {
     bool is_gpu;
+    /* For a sanitizer: each tensor is a new allocation with no guard or slack, so that an overrun
+     * leaves it, and outputs and workspace start uninitialised. */
+    bool bare;
     char label[24]; /* "cpu" or "cuda:0" */
     tlf_exec exec;
     tlf_device_info info;

@@ -14,7 +14,7 @@ static int64_t guard_bytes(Role role) {
     if (role != ROLE_OUTPUT)
         return 0;
 #endif
-    return role == ROLE_HOST ? 0 : GUARD_BYTES;
+    return role == ROLE_HOST || device.bare ? 0 : GUARD_BYTES;
 }
 
 Array *job_array(Job *job, const char *name, Role role, tlf_tensor layout, int64_t shift) {
@@ -122,6 +122,8 @@ void job_place(Job *job, int sets) {
         int64_t bytes = device_bytes(array);
         array->set_bytes = array->role == ROLE_SOURCE ? 0 : round_up(bytes, ALIGNMENT);
         array->device = device_allocate((size_t)((sets - 1) * array->set_bytes + bytes));
+        if (device.bare && array->role == ROLE_SOURCE) /* a query reads it before the upload */
+            device_fill(array->device, 0, (size_t)bytes);
     }
 }
 

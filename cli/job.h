@@ -20,6 +20,11 @@ typedef enum { SIZE_SMALL, SIZE_WIDE, SIZE_DEEP } Size;
 
 enum { NO_VARIANTS = -1 };
 
+/* A case for a sanitizer, with the choices that a CUDA variant gets if it takes them. */
+typedef struct {
+    const char *flags, *choices;
+} TinyCase;
+
 typedef struct {
     const char *name, *summary;
     int library_operator; /* a tlf_operator, or NO_VARIANTS */
@@ -29,6 +34,7 @@ typedef struct {
 
     const char *const *fixed; /* edge cases as flags, ending in NULL */
     const char *huge;         /* optional: one that needs many GB */
+    const TinyCase *tiny;     /* ending in NULL flags; they take each pipeline round once */
     void (*draw)(void *params, Size size, Rng *rng);
     void (*draw_choice)(Text *variant, Rng *rng); /* optional: appends one for a CUDA variant */
 

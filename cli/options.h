@@ -15,6 +15,8 @@
 #define CHECK_OPTIONS(X)                                                                           \
     X(INT, cases, 32, 1, 1e9, "small random cases per variant")                                    \
     X(INT, large, 2, 0, 1e9, "large random cases per variant")                                     \
+    X(BOOL, no_edges, "leave out the edge cases")                                                  \
+    X(BOOL, tiny, "run only a few tiny cases, once each and with no guards, for a sanitizer")      \
     X(BOOL, huge, "also run the edge case that needs about 14 GB")                                 \
     X(BOOL, verbose, "print each case to stderr before it runs")
 #define BENCH_OPTIONS(X)                                                                           \

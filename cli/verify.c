@@ -246,6 +246,11 @@ void verify_runs(Job *job, Verdict *verdict) {
     }
 }
 
+void verify_one_run(Job *job, Verdict *verdict) {
+    if (verify_status(job->op->run(job, 0), verdict))
+        verify_values(job, 0, verdict);
+}
+
 void verify_refusal(Job *job, Verdict *verdict) {
     job_poison(job, FIRST_POISON);
     tlf_status status = job_open(job, 0, 0);

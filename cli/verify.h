@@ -23,6 +23,9 @@ void verify_values(Job *job, int set, Verdict *verdict);
  * bits to every element, and that they wrote nothing else near the outputs or the workspace. */
 void verify_runs(Job *job, Verdict *verdict);
 
+/* Runs an open job once, over memory as it is, and checks the values. */
+void verify_one_run(Job *job, Verdict *verdict);
+
 /* Checks that the library refuses the job, says why, and writes nothing. */
 void verify_refusal(Job *job, Verdict *verdict);
 

@@ -281,6 +281,7 @@ const Operator attention_operator = {
     .params_size = sizeof(AttentionParams),
     .state_size = sizeof(AttentionState),
     .fixed = attention_fixed,
+    .tiny = attention_tiny,
     .draw = attention_draw,
     .draw_choice = attention_draw_choice,
     .describe = describe,

@@ -25,6 +25,21 @@ const char *const attention_fixed[] = {
     NULL,
 };
 
+/* Two splits are joined within a cluster where the variant can, and three through the workspace. */
+#define TINY(flags, choices)                                                                       \
+    {flags " --dim 64", choices}, {flags " --dim 128 --dtype bf16", choices}, {                    \
+        flags " --dim 256", choices                                                                \
+    }
+
+const TinyCase attention_tiny[] = {
+    TINY("--heads 1 --seq-q 70 --seq-k 400 --causal --lse", ",splits=1"),
+    TINY("--heads 4 --kv-heads 1 --seq-q 1 --seq-k 200", ",splits=2"),
+    TINY("--batch 2 --heads 1 --seq-q 9 --seq-k 150 --page 16 --kv-lengths random --varlen q "
+         "--mask bool --softcap 30 --sinks f32 --lse",
+         ",splits=3"),
+    {0},
+};
+
 static void draw_small_shape(AttentionParams *p, Rng *rng) {
     int64_t group = (int64_t)RNG_PICK(rng, 1, 1, 1, 1, 2, 3, 4, 4, 7, 8, 16, 80);
     p->batch = rng_int(rng, 1, 4);

@@ -374,6 +374,15 @@ static const char *const fixed[] = {
     NULL,
 };
 
+static const TinyCase tiny[] = {
+    {"--m 128 --k 1024 --n 72 --block 64 --sparsity 0.3", ",cluster=1"},
+    {"--m 90 --k 100 --n 21 --block 16 --sparsity 0.5 --empty-rows --update --dtype bf16 "
+     "--b-order col --out-order col --shift 1",
+     ",cluster=2"},
+    {"--m 100 --k 128 --n 72 --block 32 --sparsity 0.3 --b-block 16 --b-sparsity 0.5", ""},
+    {0},
+};
+
 const Operator bsr_operator = {
     .name = "bsr",
     .summary = "block-sparse times dense or block-sparse",
@@ -384,6 +393,7 @@ const Operator bsr_operator = {
     .state_size = sizeof(BsrState),
     .fixed = fixed,
     .huge = "--m 66560 --k 65536 --n 8 --block 128 --sparsity 0.5 --no-merge", /* > 2^31 values */
+    .tiny = tiny,
     .draw = draw,
     .draw_choice = draw_choice,
     .describe = describe,

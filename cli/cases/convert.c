@@ -195,6 +195,12 @@ static const char *const quantize_fixed[] = {
     NULL,
 };
 
+static const TinyCase quantize_tiny[] = {
+    {"--rows 5 --k 48 --global device --find", ""},
+    {"--rows 9 --k 256 --batch 2 --dtype f32 --out-layout blocked --shift 1", ""},
+    {0},
+};
+
 const Operator quantize_operator = {
     .name = "quantize",
     .summary = "quantising to NVFP4",
@@ -204,6 +210,7 @@ const Operator quantize_operator = {
     .params_size = sizeof(ConvertParams),
     .state_size = sizeof(ConvertState),
     .fixed = quantize_fixed,
+    .tiny = quantize_tiny,
     .draw = quantize_draw,
     .describe = quantize_describe,
     .query = quantize_query,
@@ -270,6 +277,12 @@ static const char *const dequantize_fixed[] = {
     NULL,
 };
 
+static const TinyCase dequantize_tiny[] = {
+    {"--rows 5 --k 48 --shift 1", ""},
+    {"--rows 9 --k 256 --dtype bf16 --layout prepacked", ""},
+    {0},
+};
+
 const Operator dequantize_operator = {
     .name = "dequantize",
     .summary = "decoding NVFP4",
@@ -279,6 +292,7 @@ const Operator dequantize_operator = {
     .params_size = sizeof(ConvertParams),
     .state_size = sizeof(ConvertState),
     .fixed = dequantize_fixed,
+    .tiny = dequantize_tiny,
     .draw = dequantize_draw,
     .describe = dequantize_describe,
     .fill = fill_input,
@@ -329,6 +343,12 @@ static const char *const repack_fixed[] = {
     NULL,
 };
 
+static const TinyCase repack_tiny[] = {
+    {"--rows 5 --k 48 --out-layout prepacked", ""},
+    {"--rows 9 --k 256 --layout prepacked --out-layout blocked", ""},
+    {0},
+};
+
 const Operator repack_operator = {
     .name = "repack",
     .summary = "changing an NVFP4 matrix's layout",
@@ -338,6 +358,7 @@ const Operator repack_operator = {
     .params_size = sizeof(ConvertParams),
     .state_size = sizeof(ConvertState),
     .fixed = repack_fixed,
+    .tiny = repack_tiny,
     .draw = repack_draw,
     .describe = repack_describe,
     .fill = fill_input,

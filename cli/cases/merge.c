@@ -143,6 +143,12 @@ static const char *const fixed[] = {
     NULL,
 };
 
+static const TinyCase tiny[] = {
+    {"--parts 3 --seq-q 5 --heads 2 --dim 72 --lse --empty 0.3", ""},
+    {"--parts 32 --batch 0 --seq-q 3 --heads 1 --dim 256 --dtype bf16 --strided", ""},
+    {0},
+};
+
 const Operator merge_operator = {
     .name = "merge",
     .summary = "joining attention results over disjoint keys",
@@ -152,6 +158,7 @@ const Operator merge_operator = {
     .params_size = sizeof(MergeParams),
     .state_size = sizeof(MergeState),
     .fixed = fixed,
+    .tiny = tiny,
     .draw = draw,
     .describe = describe,
     .fill = fill,

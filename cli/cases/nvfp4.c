@@ -352,6 +352,16 @@ static const char *const fixed[] = {
     NULL,
 };
 
+static const TinyCase tiny[] = {
+    {"--m 20 --n 136 --k 1536 --bias f32", ",splits=1"},
+    {"--m 20 --n 136 --k 1536 --bias f32 --layout prepacked", ",splits=1"},
+    {"--m 9 --n 70 --k 512 --gated --dtype bf16 --layout blocked", ",splits=2"},
+    {"--m 9 --n 70 --k 512 --gated --dtype bf16 --layout prepacked", ",splits=2"},
+    {"--group-rows 0,3,18 --n 40 --k 256 --global each --dtype nvfp4", ""},
+    {"--group-rows 0,3,18 --n 40 --k 48 --global each --shift 1 --layout prepacked", ""},
+    {0},
+};
+
 const Operator nvfp4_operator = {
     .name = "nvfp4",
     .summary = "NVFP4 GEMM: plain, gated, batched or grouped",
@@ -361,6 +371,7 @@ const Operator nvfp4_operator = {
     .params_size = sizeof(Nvfp4Params),
     .state_size = sizeof(Nvfp4State),
     .fixed = fixed,
+    .tiny = tiny,
     .draw = draw,
     .draw_choice = draw_choice,
     .describe = describe,
