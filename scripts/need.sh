@@ -25,6 +25,10 @@ EOF
             clang-tidy --checks='-*,misc-misplaced-const' --quiet /dev/null \
                 -- -x c -include omp.h >/dev/null 2>&1
         ;;
+    libfuzzer)
+        echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+            clang -fopenmp -fsanitize=fuzzer,address -x c - -o /dev/null >/dev/null 2>&1
+        ;;
     *) has "$1" ;;
     esac
 }
@@ -36,6 +40,8 @@ packages_for() {
     apt:cmocka) echo libcmocka-dev ;;
     apt:python) echo python3-dev python3-venv ;;
     apt:clang-tidy) echo clang-tidy libomp-dev ;;
+    apt:libfuzzer) echo clang libclang-rt-dev libomp-dev ;;
+    dnf:libfuzzer) echo clang compiler-rt libomp-devel ;;
     dnf:compiler) echo gcc gcc-c++ ;;
     dnf:c++) echo gcc-c++ ;;
     dnf:pkg-config) echo pkgconf-pkg-config ;;

@@ -1,0 +1,21 @@
+# The libFuzzer targets. This is a project of its own, since it needs Clang; run.sh builds it.
+cmake_minimum_required(VERSION 3.22)
+project(tilefish_fuzz LANGUAGES C)
+
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+set(TILEFISH_CUDA OFF CACHE BOOL "" FORCE)
+add_compile_options(-g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+add_link_options(-fsanitize=fuzzer,address,undefined)
+add_subdirectory(${root} library EXCLUDE_FROM_ALL)
+include_directories(${root}/include ${root}/src ${root}/tests/c)
+
+add_executable(fuzz_tuning_file tuning_file.c ${root}/src/core/tuning_file.c
+                                ${root}/src/core/status.c)
+
+# As in the planning tests, a recorder of launches stands in for src/cuda.
+find_package(OpenMP REQUIRED COMPONENTS C)
+add_executable(fuzz_bsr_planner bsr_planner.c input.c ${root}/tests/c/plan/recorder.c
+  ${root}/tests/c/support/arena.c
+  "$<FILTER:$<TARGET_OBJECTS:tilefish_objects>,EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
+target_link_libraries(fuzz_bsr_planner PRIVATE OpenMP::OpenMP_C m)
+add_dependencies(fuzz_bsr_planner tilefish_objects)
