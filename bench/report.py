@@ -265,6 +265,41 @@ def tool_sections(path: Path) -> Iterator[str]:
     return render(rows)
 
 
+def _growth(row: Row) -> list[str]:
+    usual, tenfold = row["usual"], row["tenfold"]
+
+    def cell(key: str, unit: float) -> str:
+        if usual[key] is None:
+            return "not measured"
+        sizes = f"{number(usual[key] / unit)} to {number(tenfold[key] / unit)}"
+        return f"{sizes} ({tenfold[key] / usual[key]:.1f}x)"
+
+    return [row["name"], cell("flops", 1e9), cell("ms", 1), cell("bytes", 1e6)]
+
+
+def stress_sections(path: Path) -> Iterator[str]:
+    """For `<gpu>-stress.json`, as tests/stress/run.sh writes it."""
+    verdict = json.loads(path.read_text(encoding="utf-8"))
+    yield f"## Stress tests on {verdict['device']}"
+    yield "`tests/stress/run.sh`. [stress.md](stress.md) describes each part."
+    yield table(
+        ["Part", "Result", "Counts", "Commit", "Date"],
+        (
+            [
+                name,
+                "; ".join([part["result"], *(" ".join(note.split()) for note in part["notes"])]),
+                ", ".join(f"{count:,} {what}" for what, count in part["counts"].items()),
+                f"`{part['commit']}`",
+                part["date"],
+            ]
+            for name, part in verdict["parts"].items()
+        ),
+    )
+    if rows := verdict["parts"].get("scale", {}).get("rows"):
+        yield "### From the usual size to ten times the tokens, rows or blocks"
+        yield table(["Usual size", "Work (GFLOP)", "Time (ms)", "Memory (MB)"], map(_growth, rows))
+
+
 def performance(records: list[Record]) -> str:
     return "\n\n".join(section for results in records for section in sections(results))
 
@@ -348,8 +383,12 @@ def main() -> int:
     stale = []
     try:
         records = []
+        stress: list[str] = []
         for path in sorted((arguments.root / "bench/results").glob("*.json")):
-            records.append(record.load(path))
+            if path.stem.endswith("-stress"):
+                stress += stress_sections(path)
+            else:
+                records.append(record.load(path))
         records.sort(key=lambda results: results["backend"] == "cpu")
         tools: list[str] = []
         for path in sorted((arguments.root / "bench/results").glob("*.jsonl")):
@@ -357,7 +396,7 @@ def main() -> int:
         for name, render in PAGES.items():
             path = arguments.root / name
             page = path.read_text(encoding="utf-8")
-            parts = [render(records), *(tools if render is performance else [])]
+            parts = [render(records), *(tools + stress if render is performance else [])]
             text = "\n\n".join(filter(None, parts))
             rendered = splice(page, text or "Nothing has been measured.")
             if renew(path, rendered, not arguments.check):

@@ -24,6 +24,12 @@ add_test(NAME cli_tune COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli
 add_test(NAME cli_profile COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/profile.cmake)
 
+find_program(STRESS_PYTHON python3)
+add_test(NAME cli_stress COMMAND ${CMAKE_COMMAND} -DCLI=${PROJECT_SOURCE_DIR}/tests/stress/run.sh
+         -DMOCK=$<TARGET_FILE:tilefish_cli_mock> -DPYTHON=${STRESS_PYTHON}
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/stress.cmake)
+set_tests_properties(cli_stress PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: no python3")
+
 # Threads that spin while they wait make these several times slower on a busy machine.
 set_tests_properties(cli_check_cpu cli_flags cli_mock_gpu cli_tune cli_profile PROPERTIES
                      ENVIRONMENT OMP_WAIT_POLICY=passive)

@@ -60,7 +60,7 @@ tlf_status __wrap_tlf_device_get(tlf_backend backend, int32_t device, tlf_device
                               .clock_khz = 1980000,
                               .memory_bytes = 8000000000,
                               .memory_bytes_per_second = 3350000000000};
-    return backend == TLF_CUDA && device == 0 ? TLF_OK : TLF_NO_DEVICE;
+    return backend == TLF_CPU || device == 0 ? TLF_OK : TLF_NO_DEVICE;
 }
 
 void *__real_dlopen(const char *name, int flags);

@@ -6,6 +6,12 @@ expect("check nvfp4 --variant cpu_generic --cases 6 --large 0 --json" 0)
 expect_json("Mock \"H100\"" device_name)
 expect_json(6 results 0 random_cases)
 
+expect("check bsr --variant auto --cases 1 --large 0 --no-edges --json" 0)
+expect_json(1 cases)
+expect("check --tiny --variant auto" 0 "Passed")
+expect_fault(drop-key "check attention --tiny --variant auto" 1 "are wrong")
+expect_fault(picky "check bsr --tiny --variant cpu_generic" 1 "accepted none")
+
 set(quick "--samples 2 --warmups 1")
 expect("bench nvfp4 --m 1 --n 4096 --k 8192 --gated --layout prepacked ${quick} --json" 0)
 expect_json(5 sets)

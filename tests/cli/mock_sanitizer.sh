@@ -1,0 +1,9 @@
+#!/bin/sh
+# Stands in for compute-sanitizer: runs the program that follows its options, and prints a summary.
+while [ "${1#--}" != "$1" ]; do shift 2; done
+"$@" || exit
+case $MOCK_FAULT in
+race) echo "========= RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)" ;;
+detached) ;;
+*) echo "========= ERROR SUMMARY: 0 errors" ;;
+esac

@@ -1,0 +1,240 @@
+"""Runs the stress tests and writes their verdict. docs/stress.md describes each part.
+
+There are three stages, each a set of processes that share the device: the parts that need PyTorch,
+the random cases, and the sanitizers. A stage may use what time the earlier ones left. A process
+that runs out of time is killed; what it finished is counted, and its part is "incomplete".
+"""
+
+import argparse
+import datetime
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+EAGER = ("repeats", "threads", "graphs", "chains", "scale", "huge")
+SANITIZERS = {
+    # Without padding, an overrun may land in the next allocation. The library checks each driver
+    # call itself.
+    "memcheck": "--padding 1024 --report-api-errors no",
+    "racecheck": "",
+    "synccheck": "",
+    # Reading an output back also copies the gaps between its rows, which nothing has written.
+    "initcheck": "--check-api-memory-access no",
+}
+PARTS = (*EAGER, "random", *SANITIZERS)
+OPERATORS = ("attention", "nvfp4", "bsr")
+CONVERSIONS = ("merge", "quantize", "dequantize", "repack")
+# Processes, and threads in each, for the random cases. Attention's reference is the slowest.
+SHARDS = {"attention": (5, 4), "nvfp4": (2, 3), "bsr": (3, 2)}
+SANITIZER_EXIT = 9
+
+# A row of `tilefish check`: operator, variant, random, edge, large, error, seconds, result.
+ROW = re.compile(r"^(\w+) +(\S+) +(\d+) +(\d+) +\d+ +\S+ +\S+ +(ok|FAILED)$", re.M)
+SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) (?!.*not printed)", re.M)
+
+
+@dataclass
+class Job:
+    part: str
+    name: str
+    command: list
+    environment: dict = field(default_factory=dict)
+    code: int | None = None  # stays None if it ran out of time
+    output: str = ""
+    seconds: float = 0
+
+
+def run_stage(jobs, logs, deadline):
+    started, running = time.monotonic(), []
+    try:
+        for job in jobs:
+            path = logs / f"{job.part}-{job.name}.log"
+            settings = [f"{name}={value}" for name, value in job.environment.items()]
+            path.write_text(f"$ {shlex.join([*settings, *job.command])}\n")
+            with path.open("a") as log:
+                process = subprocess.Popen(
+                    job.command, env=os.environ | job.environment, stdout=log, stderr=log,
+                    start_new_session=True,
+                )  # fmt: skip
+            running.append((job, process, path))
+        while time.monotonic() < deadline and any(job.code is None for job in jobs):
+            time.sleep(0.05)
+            for job, process, _ in running:
+                if job.code is None:
+                    job.code, job.seconds = process.poll(), time.monotonic() - started
+    finally:
+        for _, process, _ in running:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # a sanitizer has children
+    for job, _, path in running:
+        job.output = path.read_text(errors="replace")
+
+
+def check_job(options, part, name, flags, threads=1, prefix=(), **environment):
+    command = [*prefix, options.tilefish, "check", *flags, "--device", options.device]
+    environment |= {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
+    return Job(part, name, [*command, "--seed", str(options.seed)], environment)
+
+
+def random_jobs(options, variants):
+    def job(name, operator, names, cases, threads):
+        flags = [operator, "--variant", ";".join(names), "--cases", str(cases)]
+        flags += ["--large", "0", "--no-edges", "--timeout", "20"]
+        return check_job(options, "random", name, flags, threads)
+
+    for operator in OPERATORS:
+        names = ["auto", *variants[operator]]
+        each = math.ceil(options.cases / len(names))
+        shards, threads = SHARDS[operator]
+        for shard in range(min(shards, len(names))):
+            yield job(f"{operator}-{shard}", operator, names[shard::shards], each, threads)
+    for operator in CONVERSIONS:
+        yield job(operator, operator, ["auto"], math.ceil(options.cases / 10), 1)
+
+
+def sanitizer_jobs(options, tool, variants):
+    prefix = [options.sanitizer, "--tool", tool, *SANITIZERS[tool].split()]
+    prefix += ["--error-exitcode", str(SANITIZER_EXIT), "--print-limit", "300"]
+    prefix += ["--show-backtrace", "device", "--launch-timeout", "60"]
+
+    def job(name, *flags, **environment):
+        flags = [*flags, "--tiny", "--verbose", "--timeout", "0"]
+        return check_job(options, tool, name, flags, prefix=prefix, **environment)
+
+    for operator in OPERATORS:
+        if hopper := [name for name in variants[operator] if name.startswith("sm90")]:
+            yield job(operator, operator, "--variant", ";".join(hopper))
+    yield job("auto", "--variant", "auto")
+    yield job("portable", "--variant", "all", TILEFISH_ARCH="sm80")
+
+
+def eager_job(options, parts):
+    paths = [options.package, HERE.parent / "python", os.environ.get("PYTHONPATH")]
+    command = [sys.executable, "-u", str(HERE / "eager.py"), options.device, str(options.seed)]
+    environment = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
+    return Job("eager", "all", [*command, *parts], environment)
+
+
+def eager_verdicts(job, parts):
+    lines = (line for line in job.output.splitlines() if line.startswith('{"part"'))
+    found = {verdict.pop("part"): verdict for verdict in map(json.loads, lines)}
+    missing = {"result": "incomplete" if job.code is None else "failed", "counts": {}}
+    return {part: found.get(part, missing | {"notes": [ending(job)]}) for part in parts}
+
+
+def ending(job):
+    how = "ran out of time" if job.code is None else f"ended with code {job.code}"
+    return f"{job.part}-{job.name} {how}"
+
+
+def check_verdict(part, jobs):
+    rows = [row for job in jobs for row in ROW.findall(job.output)]
+    notes = [ending(job) for job in jobs if job.code != 0]
+    failed = any(job.code for job in jobs) or any(row[-1] != "ok" for row in rows)
+    counts = {"variants": len({row[:2] for row in rows if row[1] not in ("auto", "-")})}
+    for operator, _, random, tiny, _ in rows:
+        key = f"{operator} cases" if part == "random" else "cases"
+        counts[key] = counts.get(key, 0) + int(random) + int(tiny)
+    if part in SANITIZERS:
+        counts["reports"] = sum(int(n) for job in jobs for n in SUMMARY.findall(job.output))
+        silent = [job for job in jobs if job.code == 0 and not SUMMARY.search(job.output)]
+        notes += [f"{part}-{job.name} has no summary from the sanitizer" for job in silent]
+        failed = failed or counts["reports"] or silent
+    result = "failed" if failed else "incomplete" if notes else "passed"
+    seconds = round(max(job.seconds for job in jobs), 1)
+    return {"result": result, "counts": counts, "seconds": seconds, "notes": notes}
+
+
+def run_parts(options, variants):
+    """Yields the verdicts of each stage."""
+    started = time.monotonic()
+    eager = [part for part in EAGER if part in options.parts]
+    tools = [part for part in SANITIZERS if part in options.parts]
+    if tools and (options.device == "cpu" or not shutil.which(options.sanitizer)):
+        skipped = {"result": "skipped", "counts": {}, "notes": ["needs a GPU and the sanitizer"]}
+        yield dict.fromkeys(tools, skipped)
+        tools = []
+    stages = [
+        [eager_job(options, eager)] if eager else [],
+        list(random_jobs(options, variants)) if "random" in options.parts else [],
+        [job for tool in tools for job in sanitizer_jobs(options, tool, variants)],
+    ]
+    stages = [jobs for jobs in stages if jobs]
+    for index, jobs in enumerate(stages):
+        # The first stages get more than their share, since they seldom use it.
+        share = ((index + 1) / len(stages)) ** 0.85
+        run_stage(jobs, options.logs, started + options.seconds * share)
+        if jobs[0].part == "eager":
+            yield eager_verdicts(jobs[0], eager)
+        else:
+            parts = dict.fromkeys(job.part for job in jobs)
+            yield {p: check_verdict(p, [job for job in jobs if job.part == p]) for p in parts}
+
+
+def describe(options):
+    """The device's name, and the variants that it runs for each operator."""
+    command = [options.tilefish, "info", "--json"]
+    info = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    if options.device == "cuda" and len(info["devices"]) < 2:
+        sys.exit(f"no GPU: {info['no_gpu_reason']}")
+    usable = [v for v in info["variants"] if v["available"] and v["backend"] == options.device]
+    variants = {op: [v["name"] for v in usable if v["operator"] == op] for op in OPERATORS}
+    return info["devices"][options.device == "cuda"]["name"], variants
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="tests/stress/run.sh", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    add("--commit", required=True, help="the commit that the binaries were built from")
+    add("--tilefish", default="build/tilefish", help="the command (default: %(default)s)")
+    add("--package", default="build/python", help="the package's parent (default: %(default)s)")
+    add("--sanitizer", default="compute-sanitizer", help="(default: %(default)s)")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a small rehearsal")
+    add("--results", type=Path, default="bench/results", help="(default: %(default)s)")
+    add("--logs", type=Path, default="build/stress", help="(default: %(default)s)")
+    add("--seconds", type=float, default=100, help="for the whole run (default: %(default)s)")
+    add("--cases", type=int, default=10_000, help="random cases per operator (default: 10000)")
+    add("--seed", type=int, default=1, help="of all cases and data (default: %(default)s)")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)}; expected any of {', '.join(PARTS)}")
+    if not shutil.which(options.tilefish):
+        parser.error(f"--tilefish is {options.tilefish}; expected a program")
+    options.parts = options.parts or PARTS
+    return options
+
+
+def main():
+    options = parse_options()
+    device, variants = describe(options)
+    for folder in options.results, options.logs:
+        folder.mkdir(parents=True, exist_ok=True)
+    stem = "cpu" if options.device == "cpu" else re.sub("[^a-z0-9]+", "-", device.lower())
+    path = options.results / f"{stem.strip('-')}-stress.json"
+    parts = json.loads(path.read_text())["parts"] if path.exists() else {}
+    origin = {"commit": options.commit, "date": str(datetime.date.today()), "seed": options.seed}
+    for verdicts in run_parts(options, variants):
+        for part, verdict in verdicts.items():
+            parts[part] = verdict | origin
+            counts = ", ".join(f"{count} {name}" for name, count in verdict["counts"].items())
+            print(f"{part:10} {verdict['result']:10} {counts}", *verdict["notes"], sep="\n    ")
+        sys.stdout.flush()
+        ordered = {part: parts[part] for part in PARTS if part in parts}
+        path.write_text(json.dumps({"device": device, "parts": ordered}, indent=1) + "\n")
+    print(f"The verdict is in {path}, and the logs are in {options.logs}.")
+    return any(parts[part]["result"] in ("failed", "incomplete") for part in options.parts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

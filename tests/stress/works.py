@@ -1,0 +1,203 @@
+"""Calls of any size, each with its inputs and an fp64 check. All are fp16.
+
+A builder takes the device and a variant. It, or the call, raises NotImplementedError if that
+variant does not serve the problem.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+import reference as ref
+import tilefish
+
+HALF = torch.float16
+
+
+@dataclass
+class Input:
+    """A tensor that each call reads, how to draw another value, and what must follow a write."""
+
+    tensor: torch.Tensor
+    draw: Callable
+    written: Callable = lambda: None
+
+
+@dataclass
+class Work:
+    shape: tuple
+    device: str
+    run: Callable  # takes the output
+    check: Callable  # likewise
+    flops: float
+    inputs: dict = field(default_factory=dict)
+    plan_bytes: int = 0
+
+    def poisoned(self, *count):
+        return torch.full((*count, *self.shape), ref.NAN, dtype=HALF, device=self.device)
+
+    def result(self):
+        out = self.poisoned()
+        self.run(out)
+        return out
+
+
+def drawn(draw):
+    return Input(draw(), draw)
+
+
+def normal(device, *shape):
+    return drawn(lambda: ref.randn(device, HALF, *shape))
+
+
+def windows(size, width, whole=1024):
+    """Slices that cover a short dimension, or else both ends and the middle."""
+    if size <= whole:
+        return [slice(0, size)]
+    return [slice(start, start + width) for start in (0, size // 2, size - width)]
+
+
+def attention(device, variant, batch, seq_q, seq_k, heads, kv_heads, dim, cached=False):
+    """Causal, unless there are more queries than keys."""
+    inputs = {"q": normal(device, batch, seq_q, heads, dim)}
+    inputs |= {name: normal(device, batch, seq_k, kv_heads, dim) for name in "kv"}
+    if cached:
+        inputs["lengths"] = drawn(lambda: torch.randint(seq_k + 1, (batch,), device=device).int())
+    q, k, v = (inputs[name].tensor for name in "qkv")
+    lengths, causal = inputs["lengths"].tensor if cached else None, seq_q <= seq_k
+
+    def run(out):
+        tilefish.attention(q, k, v, causal=causal, kv_lengths=lengths, out=out, variant=variant)
+
+    def check(out):
+        for b in windows(batch, 1, whole=4):
+            for rows in windows(seq_q, 16):
+                keys = slice(0, seq_k - (seq_q - rows.stop if causal else 0))
+                want, _ = ref.attention(
+                    q[b, rows], k[b, keys], v[b, keys], causal=causal,
+                    kv_lengths=lengths[b] if cached else None,
+                )  # fmt: skip
+                ref.assert_attention(out[b, rows], want)
+
+    pairs = seq_q * (seq_k - (seq_q - 1) / 2 if causal else seq_k)
+    return Work(q.shape, device, run, check, 4 * batch * heads * dim * pairs, inputs)
+
+
+def weights(device, *shape):
+    data = ref.random_bytes(device, *shape[:-1], shape[-1] // 2)
+    scales = ref.random_bytes(device, *shape[:-1], shape[-1] // 16, low=0x18, high=0x41)
+    return tilefish.NVFP4(data, scales, 2**-6)
+
+
+def decoded(w, rows):
+    return ref.decode(w.data[rows], w.scales[rows], w.global_scale)
+
+
+def weight_inputs(device, plain, b):
+    def fresh():
+        w = weights(device, *plain.shape)
+        return w if b is plain else w.prepack()
+
+    inputs = {"weights": Input(b.data, lambda: fresh().data)}
+    return inputs | ({"scales": Input(b.scales, lambda: fresh().scales)} if b is plain else {})
+
+
+def gemm(device, variant, m, n, k, prepack, gated=False):
+    a = normal(device, m, k)
+    plain = [weights(device, n, k) for _ in range(1 + gated)]
+    b = [w.prepack() if prepack else w for w in plain]
+    multiply = tilefish.nvfp4_dual_gemm if gated else tilefish.nvfp4_gemm
+
+    def check(out):
+        for cols in windows(n, 256):
+            values = [decoded(w, cols) for w in plain]
+            for rows in windows(m, 64):
+                want = (ref.gated if gated else ref.product)(a.tensor[rows], *values)
+                ref.assert_product(out[rows, cols], *want)
+
+    return Work(
+        (m, n), device, lambda out: multiply(a.tensor, *b, out=out, variant=variant), check,
+        2 * m * n * k * len(b), {"a": a, **weight_inputs(device, plain[0], b[0])},
+    )  # fmt: skip
+
+
+def grouped(device, variant, m, n, k, groups, prepack):
+    a, plain = normal(device, m, k), weights(device, groups, n, k)
+    ends = drawn(lambda: torch.randint(m + 1, (groups,), device=device).sort().values.int())
+    b = plain.prepack() if prepack else plain
+
+    def run(out):
+        tilefish.nvfp4_grouped_gemm(a.tensor, b, ends.tensor, out=out, variant=variant)
+
+    def check(out):
+        def multiply(rows, group):
+            return ref.product(rows, decoded(plain, group))
+
+        ref.assert_product(out, *ref.grouped(a.tensor, ends.tensor.tolist(), multiply))
+
+    return Work((m, n), device, run, check, 2 * m * n * k, {"ends": ends})
+
+
+class Sparse:
+    """A plan in which each block row has `per_row` blocks, in random columns."""
+
+    def __init__(self, device, rows, cols, block, per_row, variant=None):
+        self.block, self.cols, down = block, cols, rows // block
+        self.columns = torch.rand(down, cols // block).argsort()[:, :per_row].sort().values
+        values = normal(device, down * per_row, block, block)
+        offsets = torch.arange(down + 1, device=device) * per_row
+        matrix = torch.sparse_bsr_tensor(
+            offsets, self.columns.flatten().to(device), values.tensor, (rows, cols),
+            check_invariants=False,
+        )  # fmt: skip
+        self.plan = plan = tilefish.BlockSparse(matrix, variant=variant)
+        self.values = Input(values.tensor, values.draw, lambda: plan.update(values.tensor))
+
+    def block_rows(self):
+        """Some block rows, as slices of rows with their dense values."""
+        down, per_row = self.columns.shape
+        for window in windows(down, 1, whole=8):
+            for row in range(window.start, window.stop):
+                blocks = self.values.tensor[row * per_row : (row + 1) * per_row]
+                dense = blocks.new_zeros(self.cols // self.block, self.block, self.block)
+                dense[self.columns[row].to(blocks.device)] = blocks
+                rows = slice(row * self.block, (row + 1) * self.block)
+                yield rows, dense.transpose(0, 1).reshape(self.block, self.cols)
+
+
+def sparse_work(device, a, b, dense_b, variant, inputs):
+    m, n = a.plan.shape[0], dense_b.shape[1]
+
+    def run(out):
+        tilefish.bsr_matmul(a.plan, b, out=out, variant=variant)
+
+    def check(out):
+        for rows, values in a.block_rows():
+            for cols in windows(n, 256):
+                ref.assert_product(out[rows, cols], *ref.product(values, dense_b[:, cols].T))
+
+    flops, inputs = 2 * a.values.tensor.numel() * n, {"values": a.values, **inputs}
+    return Work((m, n), device, run, check, flops, inputs, a.plan.nbytes)
+
+
+def bsr(device, variant, m, n, k, block, per_row):
+    a, b = Sparse(device, m, k, block, per_row, variant), normal(device, k, n)
+    return sparse_work(device, a, b.tensor, b.tensor, None, {"b": b})
+
+
+def bsr_product(device, variant, m, n, k, block, per_row):
+    """b has at most 8 block rows, so that all of it is in the reference."""
+    a = Sparse(device, m, k, block, per_row)
+    b = Sparse(device, k, n, block, n // block * 3 // 4)
+    dense_b = torch.cat([values for _, values in b.block_rows()])
+    return sparse_work(device, a, b.plan, dense_b, variant, {"values of b": b.values})
+
+
+OPERATOR_OF = {
+    attention: "attention",
+    gemm: "nvfp4_gemm",
+    grouped: "nvfp4_gemm",
+    bsr: "bsr_matmul",
+    bsr_product: "bsr_matmul",
+}
