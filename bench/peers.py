@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     # fmt: off
     add("--suite", nargs="+", action="extend", choices=record.SUITES, metavar="NAME",
-        help=f"{', '.join(record.SUITES)}. Default: all on the GPU, or cpu if there is none")
+        help=f"{', '.join(record.SUITES)}. Default: those for the best device present")
     add("--match", type=_pattern, default="", metavar="REGEX", help="run only these shapes")
     add("--output", type=Path, default=Path(__file__).parent / "results", metavar="DIR",
         help="where records go (default: bench/results)")

@@ -389,7 +389,7 @@ def main() -> int:
                 stress += stress_sections(path)
             else:
                 records.append(record.load(path))
-        records.sort(key=lambda results: results["backend"] == "cpu")
+        records.sort(key=lambda results: (results["backend"] == "cpu", results["device"]))
         tools: list[str] = []
         for path in sorted((arguments.root / "bench/results").glob("*.jsonl")):
             tools += tool_sections(path)

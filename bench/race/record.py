@@ -32,6 +32,7 @@ SUITES = {
     "bsr-peers": "Block-sparse, M = K = N = 8192: against sparse peers",
     "end-to-end": "End to end: Llama-3-8B's layers, with NVFP4 weights",
     "eager": "One eager attention call, by the host's clock",
+    "portable": "The portable (mma.sync) kernels",
     "accuracy": "Accuracy against fp64",
     "cpu": "The CPU back end",
 }
@@ -62,7 +63,9 @@ DECODE = Group("Attention decode", 4, 1.0, 1.15)
 DUAL_PREPACKED = Group("Dual GEMM, fp16 A, prepacked", 4, 1.05, 1.25)
 DUAL_RAW = Group("Dual GEMM, NVFP4 A, raw weights", 4, 0.95, 1.15)
 GROUPED = Group("Grouped GEMM", 4, 1.6, 2.2)
-GROUPS = (SWEEP, DECODE, DUAL_PREPACKED, DUAL_RAW, GROUPED)
+PORTABLE_SWEEP = Group("Portable attention sweep", 21, 0.85, 1.05)
+PORTABLE_DUAL = Group("Portable dual GEMM, fp16 A, prepacked", 4, 0.45, 0.6)
+GROUPS = (SWEEP, DECODE, DUAL_PREPACKED, DUAL_RAW, GROUPED, PORTABLE_SWEEP, PORTABLE_DUAL)
 
 
 def rounded(value: float) -> float:

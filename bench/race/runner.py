@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import torch
 
-from . import accuracy, attention, bsr, cpu, eager, end_to_end, machine, nvfp4, record
+from . import accuracy, attention, bsr, cpu, eager, end_to_end, machine, nvfp4, portable, record
 from .contest import Job, Options, reason, variant_log
 from .record import OURS, Record, Row
 from .timing import device_works
@@ -36,6 +36,7 @@ JOBS = {
     "bsr-peers": bsr.peer_jobs,
     "end-to-end": end_to_end.jobs,
     "eager": eager.jobs,
+    "portable": portable.jobs,
     "accuracy": accuracy.jobs,
     "cpu": cpu.jobs,
 }
@@ -73,6 +74,8 @@ class Runner:
         """A new record, or the one in the output folder if it is of the same device and commit."""
         arguments = self._arguments
         current = machine.new_record(device, arguments.commit)
+        if portable.in_use(device):
+            current["device"] += ", portable kernels"
         path = record.path_of(current, arguments.output)
         print(f"{current['device']}, commit {current['commit']}: {path}")
         if path.exists():
@@ -144,12 +147,20 @@ class Runner:
         return int(self._wrong)
 
 
+def _default_suites() -> list[str]:
+    if not torch.cuda.is_available():
+        return ["cpu"]
+    if portable.in_use(torch.device("cuda")):
+        return ["portable"]
+    return [suite for suite in JOBS if suite not in ("cpu", "portable")]
+
+
 def run(arguments: Namespace) -> int:
     """Returns 1 if Tilefish failed or was wrong anywhere. A missed bar is only recorded."""
     faulthandler.enable(os.dup(2))  # a crash must be seen while variant_log() holds stderr
     warnings.filterwarnings("ignore", "Sparse", UserWarning)
     on_gpu = [suite for suite in JOBS if suite != "cpu"]
-    suites = arguments.suite or (on_gpu if torch.cuda.is_available() else ["cpu"])
+    suites = arguments.suite or _default_suites()
     if set(suites) & set(on_gpu) and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU, and only --suite cpu runs without one")
     arguments.commit = arguments.commit or machine.git_commit()
