@@ -206,8 +206,10 @@ def test_graph_that_quantises_updates_and_drops_a_plan():
     ref.assert_product(out, *ref.product(tilefish.quantize_nvfp4(x).dequantize(F16), b.T))
 
 
-def test_version_is_that_of_the_distribution():
-    assert f'version = "{tilefish.__version__}"' in (ROOT / "pyproject.toml").read_text()
+def test_version_is_that_of_the_header():
+    lines = (ROOT / "include/tilefish.h").read_text().splitlines()
+    parts = [line.split()[-1] for line in lines if line.startswith("#define TLF_VERSION_")]
+    assert tilefish.__version__ == ".".join(parts)
 
 
 def test_documented_examples():
