@@ -32,16 +32,20 @@ static const double PORTABLE_OUTPUTS_PER_NS = 20; /* in the epilogue */
 /* The whole device: a pass that copies to the workspace, by the bytes that it writes. */
 static const double PASS_NS = 2000, PASS_BYTES_PER_NS = 1300;
 
-static int cluster_for(tlf_bsr_variant v, int64_t n, tlf_choice request) {
+static int cluster_for(tlf_bsr_variant v, const tlf_bsr_counts *counts, int64_t n,
+                       tlf_choice request) {
     if (v.arch == TLF_SM80)
         return 1;
     if (request.cluster)
         return request.cluster;
     int64_t tiles = tlf_ceil_div(n, v.columns);
     bool little_waste = tiles % DEFAULT_CLUSTER == 0 || tiles > (int64_t)8 * DEFAULT_CLUSTER;
-    /* Sharing A ties blocks together, which costs more than it saves unless A is at least half of
-     * a step's loads, or the tile is so flat that L2 binds hard. */
-    bool pays = v.stack == 1 && (v.height >= v.columns || v.columns >= 8 * v.height);
+    /* Sharing A ties blocks together. Where bands are about equally long, blocks keep in step with
+     * each other anyway, and it pays only if A is half of a step's loads or the tile is very flat.
+     */
+    bool even = counts->longest * counts->bands <= counts->steps + counts->steps / 4;
+    bool heavy = counts->pieces * v.height >= counts->steps * TLF_BSR_STEP_SLICES * v.columns;
+    bool pays = heavy || (v.stack == 1 && (!even || v.columns >= 8 * v.height));
     return pays && little_waste ? DEFAULT_CLUSTER : 1;
 }
 
@@ -103,7 +107,7 @@ static double fastest(tlf_bsr_format format, const tlf_bsr_counts *counts, int64
     for (int i = 0; i < tlf_bsr_names.count; i++) {
         if (!reads(i, format) || !allows(request, gpu, i))
             continue;
-        int cluster = cluster_for(tlf_bsr_variants[i], n, request);
+        int cluster = cluster_for(tlf_bsr_variants[i], counts, n, request);
         cluster = gpu->clusters[cluster] ? cluster : 1;
         double ns = product_ns(tlf_bsr_variants[i], format, counts, n, cluster, gpu);
         if (ns < best) {

@@ -1,8 +1,8 @@
 // Storing a consumer's fragment of 64 x WIDTH, whose two indices are called m and n as in wgmma.
 //
 // Aligned 16-bit output goes through shared memory and the copy engine, 64 x 64 at a time, so that
-// the last stores drain during the next tile. Any other output, and a tile with no room for that,
-// is stored directly.
+// the last stores drain during the next tile. A tile with no room for that stores whole lines
+// itself, and any other output is stored directly.
 #pragma once
 
 #include "bsr/epilogue.cuh"
@@ -46,13 +46,48 @@ struct Epilogue {
         }
     }
 
+    // With no room for boxes, each warp turns 8 x 64 at a time into whole lines, and stores them.
+    template <class Out>
+    DEVICE void store_lines(const Fragment &d, int m, int n) const {
+        constexpr int WARP_BYTES = 8 * 128;
+        static_assert(S::OUT_AT + 4 * S::CONSUMERS * WARP_BYTES <= S::ROOM, "the lines fit");
+        uint32_t lines = shared_base() + S::OUT_AT + (4 * consumer + warp) * WARP_BYTES;
+        int low = lane_index() % 8, high = lane_index() / 8;
+        m += high;
+        n += 8 * low;
+        uint16_t *to = (uint16_t *)p.out + m * p.out_stride + n;
+#pragma unroll
+        for (int part = 0; part < 2 * S::WIDTH / CHUNK; part++) {
+            int half = part % 2, first = part / 2 * CHUNK;
+            auto pair = [&](int j) {
+                return Out::pack(d[first / 2 + 4 * j + 2 * half],
+                                 d[first / 2 + 4 * j + 2 * half + 1]);
+            };
+            __syncwarp();
+#pragma unroll
+            for (int j = 0; j < 8; j += 4)
+                store_matrices<false>(lines + low * 128 + (j + high ^ low) * 16,
+                                      {pair(j), pair(j + 1), pair(j + 2), pair(j + 3)});
+            __syncwarp();
+#pragma unroll
+            for (int line = 0; line < 8; line += 4) {
+                uint4 run = load_shared128(lines + (line + high) * 128 + (line + high ^ low) * 16);
+                int row = 8 * half + line;
+                if (m + row < direct().m_size() && n + first < direct().n_size())
+                    __stcs((uint4 *)(to + row * p.out_stride + first), run);
+            }
+        }
+    }
+
     template <class Out>
     DEVICE void store_aligned(const Fragment &d, int m, int n) {
         if constexpr (S::BUFFERS_OUT)
             direct().m_contiguous() ? store_boxes<Out, true>(d, m, n)
                                     : store_boxes<Out, false>(d, m, n);
+        else if (direct().m_contiguous())
+            direct().template store_along_m<Out>(d, m + 16 * warp, n);
         else
-            direct().template store_runs<Out>(d, m + 16 * warp, n);
+            store_lines<Out>(d, m + 16 * warp, n);
     }
 
     DEVICE void store(const Fragment &d, Tile tile) {
