@@ -3,6 +3,7 @@
 # ptxas reports serialised wgmma, an ignored setmaxnreg and spills as mere information. Each costs
 # much of a kernel's speed, so here they fail the build. The report is kept in <file>.log.
 # Registers are budgeted for sm_80 and sm_90, so a spill for another GPU is let through.
+# With -DLENIENT=ON they are a warning.
 
 set(command)
 set(in_command OFF)
@@ -26,7 +27,10 @@ string(REGEX MATCHALL "[^\n]*(C75[0-9][0-9]|Performance Loss|is injected)[^\n]*"
 string(REGEX REPLACE "for 'sm_(8[1-9]|1[0-9][0-9])[a-z]?'\n[^\n]*\n[^\n]*" "" budgeted "${log}")
 string(REGEX MATCHALL "properties for [^\n]*\n[^\n]* [1-9][0-9]* bytes spill stores[^\n]*" spills
        "${budgeted}")
-if(slow OR spills)
+if((slow OR spills) AND LENIENT)
+  string(JOIN "\n" findings ${slow} ${spills})
+  message(WARNING "With this nvcc, some kernels will be slower than measured:\n${findings}")
+elseif(slow OR spills)
   file(REMOVE ${FATBIN})
   string(JOIN "\n" findings ${slow} ${spills})
   message(NOTICE "${findings}")

@@ -15,6 +15,13 @@ else()
   message(STATUS "Tilefish: CPU only. GPU kernels need nvcc 12.4 or later and TILEFISH_CUDA=ON")
 endif()
 
+# Several kernels fill their registers exactly under nvcc 13.0. If another version spills a few, its
+# user should still get a working library.
+set(tilefish_lenient ON)
+if(CUDAToolkit_VERSION MATCHES "^13\\.0\\.")
+  set(tilefish_lenient OFF)
+endif()
+
 set(TILEFISH_EXTRA_ARCHS "" CACHE STRING
     "GPUs that get machine code of the portable kernels besides sm_80, such as 89;120")
 
@@ -54,7 +61,8 @@ function(tilefish_image name source)
     set(contents ".incbin \\\"${fatbin}\\\"")
     add_custom_command(
       OUTPUT ${fatbin}
-      COMMAND ${CMAKE_COMMAND} -DFATBIN=${fatbin} -P ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
+      COMMAND ${CMAKE_COMMAND} -DFATBIN=${fatbin} -DLENIENT=${tilefish_lenient}
+              -P ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
               -- ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++17 -O3 -Xptxas=-v
               ${targets} -I${PROJECT_SOURCE_DIR}/src
               -I${PROJECT_SOURCE_DIR}/include ${ARGN} -MD -MF ${fatbin}.d

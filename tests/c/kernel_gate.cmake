@@ -42,3 +42,10 @@ in the function 'slow'\n${clean}" 0 "serialized")
 expect("${clean}${info} (C7508) Potential Performance Loss: 'setmaxnreg' ignored" 0 "C7508")
 expect("${clean}${info} warpgroup.wait is injected in around line 90" 0 "is injected")
 expect("kernel.cu(3): error: expected an expression" 1 "expected an expression")
+
+file(WRITE ${compiler} "touch '${fatbin}'\ncat >&2 <<'END'\n${spills_8}\nEND\n")
+execute_process(COMMAND ${CMAKE_COMMAND} -DFATBIN=${fatbin} -DLENIENT=ON -P ${GATE} -- sh ${compiler}
+                RESULT_VARIABLE status ERROR_VARIABLE output)
+if(NOT status EQUAL 0 OR NOT EXISTS ${fatbin} OR NOT output MATCHES "spills_8")
+  message(SEND_ERROR "A lenient gate must warn and keep the fatbin:\n${output}")
+endif()
