@@ -181,6 +181,8 @@ DEVICE void merge_in_cluster(const Params &p, const Tile &t, int row, const Soft
     cluster_wait(); // every block has set up its barriers
     if (!RowPlace(p, t, warp_row).exists)
         return;
+    if (elect_one())
+        barrier_expect(inbox.barrier, TLF_ATTENTION_WARP_INBOX_BYTES(2 * COUNT));
     send_rows<GENERAL>(p, t, row, softmax, o, inbox);
     if (p.cluster == 2)
         merge_rows<T, 2 * COUNT, 2>(p, t, warp_row, inbox);

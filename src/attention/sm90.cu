@@ -271,8 +271,10 @@ struct Attention {
                 v_ring.release();
                 v_ring.advance();
             }
-            k_ring.release();
-            k_ring.advance();
+            if (scores) {
+                k_ring.release();
+                k_ring.advance();
+            }
             if (left == 0) {
                 q_ring.release();
                 q_ring.advance();
@@ -328,10 +330,8 @@ struct Attention {
             Ring<STAGES>(shared_base() + K_RING_AT).init(1, 4 * CONSUMERS);
             Ring<STAGES>(shared_base() + V_RING_AT).init(1, 4 * CONSUMERS);
         }
-        if (MERGES && p.cluster > 1 && warp >= 4 && elect_one()) {
+        if (MERGES && p.cluster > 1 && warp >= 4 && elect_one())
             barrier_init(inbox_of(warp - 4).barrier, 1);
-            barrier_expect(inbox_of(warp - 4).barrier, TLF_ATTENTION_WARP_INBOX_BYTES(DIM));
-        }
         barrier_init_fence();
         __syncthreads();
         if (MERGES && p.cluster > 1)

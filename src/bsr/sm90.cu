@@ -176,6 +176,7 @@ struct Stages : Ring<S::STAGES> {
           remote_empty(in_block(signals ? lane_index() : 0, this->empty())) {}
 
     DEVICE void release_if(bool condition, uint32_t stage) const {
+        __syncwarp();
         barrier_arrive_remote_if(condition && signals, remote_empty + 16 * stage);
     }
 };

@@ -92,7 +92,6 @@ struct TileQueue {
         uint4 v = load_shared128(slot());
         Tile tile = {warp_uniform((int)v.x), warp_uniform((int)v.y), warp_uniform((int)v.z),
                      warp_uniform((int)v.w)};
-        __syncwarp();
         ring.release();
         ring.advance();
         return tile;

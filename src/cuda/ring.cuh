@@ -36,7 +36,7 @@ struct Ring {
 
     // One arrival for the calling warp, whose reads of the stage must be over.
     DEVICE void release() const {
-        barrier_arrive_if(lane_index() == 0, empty());
+        barrier_arrive_for_warp_if(true, empty());
     }
 
     // A ring may use fewer stages than it has barriers for.

@@ -258,6 +258,7 @@ struct Gemm {
                 multiply_slice(decoded, slice, chunks[slice % 2], sums);
             }
         }
+        async_wait<0>();
     }
 
     // Warpgroup a % PARTS finishes accumulator a. The others leave their sums for it in the idle

@@ -91,9 +91,8 @@ struct Gemm {
                 if (PREPACKED)
                     continue;
                 Weights::copy_raw_rest(p, t, t.step, words, half_at(ring.stage, 0));
-                barrier_track_words(ring.full());
-                __syncwarp();
-                barrier_arrive_if(lane_index() == 0, ring.full());
+                barrier_arrive_after_words(ring.full());
+                barrier_arrive_for_warp_if(true, ring.full());
             }
         }
         if (!PREPACKED)
@@ -174,7 +173,6 @@ struct Gemm {
     // always a batch to hide the wait behind.
     static DEVICE void multiply_tile(const Params &p, int steps, Reader &reader, Sums &sums) {
         uint32_t operands[2][16], held = 0; // the empty barrier of the stage still being multiplied
-        bool leads = lane_index() == 0;
         Share shares[ACCS][2];
         reader.load(shares);
 #pragma unroll
@@ -195,14 +193,14 @@ struct Gemm {
                 multiply_batch(batch, operands[batch % 2], tokens, sums);
                 wgmma_wait<1>();
                 if (batch == 0)
-                    barrier_arrive_if(held && leads, held);
+                    barrier_arrive_for_warp_if(held, held);
             }
         } while (steps > 0);
         wgmma_wait<0>();
 #pragma unroll
         for (int a = 0; a < ACCS; a++)
             pin(sums[a]);
-        barrier_arrive_if(held && leads, held);
+        barrier_arrive_for_warp_if(held, held);
     }
 
     static DEVICE uint32_t inbox_barrier(int warp) {
@@ -245,7 +243,7 @@ struct Gemm {
         if (warp == 0 && p.steps && elect_one())
             prefetch_map(p.a_map);
         if (warp == 1)
-            Stages(shared_base() + RING_AT).init(PREPACKED ? 1 : 5, WARPS);
+            Stages(shared_base() + RING_AT).init(PREPACKED ? 1 : 1 + WARPGROUP + 4, WARPS);
         if (warp >= 4 && elect_one())
             barrier_init(inbox_barrier(warp - 4), 1);
         barrier_init_fence();

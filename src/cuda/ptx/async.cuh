@@ -10,13 +10,6 @@ DEVICE void copy_async(uint32_t to, const void *from) {
                  : "memory");
 }
 
-// Reads only the first `bytes` of the 16, and fills the rest with zeros.
-DEVICE void copy_async_part(uint32_t to, const void *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(bytes)
-                 : "memory");
-}
-
 // Where `valid` is false it reads nothing, and writes zeros.
 DEVICE void copy_async(uint32_t to, const void *from, bool valid) {
     asm volatile("{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"

@@ -10,11 +10,7 @@ DEVICE int cluster_rank() {
 }
 
 // Every thread of the cluster that has not exited arrives once, and then waits once, per phase.
-DEVICE void cluster_arrive() {
-    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-}
-
-// For a phase that publishes no data.
+// The arrival publishes no data.
 DEVICE void cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }

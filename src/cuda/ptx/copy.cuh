@@ -10,11 +10,7 @@ DEVICE void prefetch_map(const tlf_tensor_map &map) {
 }
 
 // How long L2 should keep what is copied. These are the policies that createpolicy makes.
-enum class Keep : uint64_t {
-    NORMAL = 0x1000000000000000,
-    BRIEFLY = 0x12f0000000000000,
-    LONG = 0x14f0000000000000
-};
+enum class Keep : uint64_t { NORMAL = 0x1000000000000000, BRIEFLY = 0x12f0000000000000 };
 
 #define TLF_TMA(dims)                                                                              \
     "cp.async.bulk.tensor." dims                                                                   \
@@ -72,10 +68,9 @@ DEVICE void copy_word(uint32_t to, const void *from, bool valid) {
                  : "memory");
 }
 
-// Holds the barrier's phase open until this thread's copy_word() calls have landed. It is not one
-// of the barrier's counted arrivals.
-DEVICE void barrier_track_words(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// Arrives once this thread's copy_word() calls have landed.
+DEVICE void barrier_arrive_after_words(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 DEVICE void wait_for_words() {
