@@ -129,10 +129,11 @@ static double block_cycles(const tlf_attention_problem *p, const tiling *t, int6
 }
 
 static int blocks_per_sm(const tlf_gpu *gpu, const tlf_attention_variant *v, bool on_chip) {
-    if (v->arch == TLF_SM80)
-        return (int)tlf_clamp(gpu->sm_shared_bytes /
-                                  (tlf_attention_variant_bytes(v) + TLF_RESERVED_SHARED_BYTES),
-                              1, TLF_ATTENTION_SM80_BLOCKS_PER_SM(v->dim, v->rows));
+    if (v->arch == TLF_SM80) {
+        int64_t fit =
+            gpu->sm_shared_bytes / (tlf_attention_variant_bytes(v) + TLF_RESERVED_SHARED_BYTES);
+        return (int)tlf_max(tlf_min(fit, TLF_ATTENTION_SM80_BLOCKS_PER_SM(v->dim, v->rows)), 1);
+    }
     /* The inbox of a merge leaves room for a second block only at the smallest dim. */
     return on_chip && v->dim > 64 ? 1 : TLF_ATTENTION_BLOCKS_PER_SM(v->dim, v->rows);
 }
