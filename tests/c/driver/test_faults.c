@@ -10,9 +10,18 @@ typedef struct fault {
     CUresult error;
 } fault;
 
+static const CUresult errors[] = {CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_OUT_OF_MEMORY};
+
 static void arm(const fault *f) {
     fake.fail_at = fake.calls + f->call;
     fake.failure = f->error;
+}
+
+static void check_reported(const fault *f, tlf_status status) {
+    char text[64];
+    (void)snprintf(text, sizeof text, "CUDA error %d: the fake's explanation", (int)f->error);
+    FAILS(status, f->error == CUDA_ERROR_OUT_OF_MEMORY ? TLF_OUT_OF_MEMORY : TLF_DRIVER_ERROR,
+          text);
 }
 
 /* Returns false once the entry point makes too few calls to reach the fault. */
@@ -34,10 +43,7 @@ static bool survive(const void *argument) {
         return false;
     }
     note("%s, with call %ld, %s, failing", name_of(f->entry), f->call, fake.failed);
-    char text[64];
-    (void)snprintf(text, sizeof text, "CUDA error %d: the fake's explanation", (int)f->error);
-    FAILS(status, f->error == CUDA_ERROR_OUT_OF_MEMORY ? TLF_OUT_OF_MEMORY : TLF_DRIVER_ERROR,
-          text);
+    check_reported(f, status);
     CHECK(fake_context_depth() == depth);
     CHECK(fake.allocations - fake.frees == held && heap_live() == live);
 
@@ -50,7 +56,6 @@ static bool survive(const void *argument) {
 }
 
 TEST(each_driver_call_may_fail) {
-    const CUresult errors[] = {CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_OUT_OF_MEMORY};
     for (entry e = 0; e < ENTRIES; e++)
         for (int i = 0; i < TLF_COUNT(errors); i++) {
             fault f = {e, 1, errors[i]};
@@ -58,6 +63,61 @@ TEST(each_driver_call_may_fail) {
                 f.call++;
             CHECK(f.call > 4); /* at the least: read, push, launch, pop */
         }
+}
+
+/* Plans a x a, runs it and destroys the plan. Blocks this small are staged, in a second launch. */
+static tlf_status square(tlf_bsr *a) {
+    tlf_bsr_product *product = NULL;
+    tlf_status status = pair(a, a, NULL, &product);
+    if (status != TLF_OK) {
+        CHECK(!product);
+        return status;
+    }
+    tlf_call_info info;
+    tlf_bsr_product_matmul_args args = matmul_of(product, TENSOR(TLF_F16, 512, 512), &info);
+    CHECK(info.workspace_bytes > 0);
+    status = tlf_bsr_product_matmul(&args);
+    fake.fail_at = 0; /* destroying has no status to report a fault with */
+    tlf_bsr_product_destroy(product);
+    return status;
+}
+
+static bool survive_in_product(const void *argument) {
+    const fault *f = argument;
+    call create = create_call(TLF_F16, 512, 512, 16, 16, 10);
+    create.create.no_merge = 1;
+    SUCCEEDS(run(&create));
+    if (f->error == CUDA_ERROR_OUT_OF_MEMORY)
+        enter_device(1);
+    int depth = fake_context_depth(), held = fake.allocations - fake.frees;
+    long live = heap_live();
+
+    arm(f);
+    tlf_status status = square(last_plan());
+    if (!fake.failed) {
+        SUCCEEDS(status);
+        return false;
+    }
+    note("sparse times sparse, with call %ld, %s, failing", f->call, fake.failed);
+    check_reported(f, status);
+    CHECK(fake_context_depth() == depth);
+    CHECK(fake.allocations - fake.frees == held && heap_live() == live);
+
+    int launches = fake.launches;
+    SUCCEEDS(square(last_plan()));
+    CHECK(fake.launches == launches + 2);
+    destroy_plans();
+    CHECK(fake.allocations == fake.frees && heap_live() == 0);
+    return true;
+}
+
+TEST(each_driver_call_of_a_sparse_product_may_fail) {
+    for (int i = 0; i < TLF_COUNT(errors); i++) {
+        fault f = {.call = 1, .error = errors[i]};
+        while (in_new_process(survive_in_product, &f))
+            f.call++;
+        CHECK(f.call > 8); /* at the least: push, allocate, copy, pop; push, two launches, pop */
+    }
 }
 
 static bool survive_in_destroy(const void *argument) {
@@ -116,5 +176,6 @@ DRIVER_TEST(each_host_allocation_of_a_plan_may_fail) {
     CHECK(n > 1 && last_plan());
 }
 
-RUN(CASE(each_driver_call_may_fail), CASE(destroying_a_plan_outlasts_the_driver),
-    CASE(each_step_of_starting_may_fail), CASE(each_host_allocation_of_a_plan_may_fail))
+RUN(CASE(each_driver_call_may_fail), CASE(each_driver_call_of_a_sparse_product_may_fail),
+    CASE(destroying_a_plan_outlasts_the_driver), CASE(each_step_of_starting_may_fail),
+    CASE(each_host_allocation_of_a_plan_may_fail))
