@@ -176,5 +176,12 @@ def dense_jobs() -> Iterator[Job]:
     yield Job(f"BSR x BSR, both {both}", partial(race_both_sparse, both, [_over_dense(8, 13)]))
 
 
+def sweep_jobs() -> Iterator[Job]:
+    for block in (16, 32, 64, 128, 256):
+        for sparsity in (0.25, 0.5, 0.7, 0.9):
+            shape = Shape(block, sparsity, "random")
+            yield Job(str(shape), partial(race_dense, shape, [_over_dense()]))
+
+
 def peer_jobs() -> Iterator[Job]:
     return (Job(str(shape), partial(race_sparse, shape)) for shape in CASES)

@@ -29,6 +29,7 @@ SUITES = {
     "nvfp4-sweep": "NVFP4: dual GEMM from 1 to 4096 rows",
     "nvfp4-plain": "NVFP4: plain GEMM and GEMV",
     "bsr": "Block-sparse, M = K = N = 8192: against dense",
+    "bsr-sweep": "Block-sparse, M = K = N = 8192: by block size and sparsity",
     "bsr-peers": "Block-sparse, M = K = N = 8192: against sparse peers",
     "end-to-end": "End to end: Llama-3-8B's layers, with NVFP4 weights",
     "eager": "One eager attention call, by the host's clock",

@@ -33,6 +33,7 @@ JOBS = {
     "nvfp4-sweep": nvfp4.sweep_jobs,
     "nvfp4-plain": nvfp4.plain_jobs,
     "bsr": bsr.dense_jobs,
+    "bsr-sweep": bsr.sweep_jobs,
     "bsr-peers": bsr.peer_jobs,
     "end-to-end": end_to_end.jobs,
     "eager": eager.jobs,
