@@ -289,11 +289,6 @@ struct Attention {
         }
 
         DEVICE void run() {
-            if (MERGES && p.cluster > 1) {
-                if (elect_one())
-                    barrier_expect(inbox_of(warp).barrier, TLF_ATTENTION_WARP_INBOX_BYTES(DIM));
-                cluster_wait(); // every block has set up its barriers
-            }
             if (!begin_tile())
                 return;
             if (index == CONSUMERS - 1)
