@@ -108,11 +108,11 @@ DEVICE void send_rows(const Params &p, const Tile &t, int row, const Softmax &so
     int pairs = 8 >> (__ffs(p.cluster) - 1), g = lane_index() / 4;
     int owner = g * p.cluster / 8, slot = t.split * pairs + (g & (pairs - 1));
     uint32_t to = in_block(owner, inbox.at(0, slot)), barrier = in_block(owner, inbox.barrier);
-    RowTotal upper = total_of<GENERAL>(p, t, softmax, 0, RowPlace(p, t, row).head);
-    RowTotal lower = total_of<GENERAL>(p, t, softmax, 1, RowPlace(p, t, row + 8).head);
 #pragma unroll
     for (int j = 0; j < COUNT / 4; j++)
         send_floats(to + 512 * j, {o[4 * j], o[4 * j + 1], o[4 * j + 2], o[4 * j + 3]}, barrier);
+    RowTotal upper = total_of<GENERAL>(p, t, softmax, 0, RowPlace(p, t, row).head);
+    RowTotal lower = total_of<GENERAL>(p, t, softmax, 1, RowPlace(p, t, row + 8).head);
     send_floats(to + 128 * COUNT, {upper.lse, upper.inverse, lower.lse, lower.inverse}, barrier);
 }
 
@@ -173,11 +173,12 @@ DEVICE void merge_rows(const Params &p, const Tile &t, int warp_row, Inbox inbox
             p.lse[places[h].offset(t, p.lse_strides)] = lse[h];
 }
 
-// The block's rank in its cluster is the tile's split. Every block must have set up its barriers.
+// The block's rank in its cluster is the tile's split.
 template <class T, bool GENERAL, int COUNT>
 DEVICE void merge_in_cluster(const Params &p, const Tile &t, int row, const Softmax &softmax,
                              const float (&o)[COUNT], Inbox inbox) {
     int warp_row = row - lane_index() / 4;
+    cluster_wait(); // every block has set up its barriers
     if (!RowPlace(p, t, warp_row).exists)
         return;
     if (elect_one())

@@ -164,12 +164,6 @@ struct Attention {
         }
     }
 
-    // Every thread ends the phase that set_up() began, the producers once their work is done.
-    static DEVICE void await_cluster(const Params &p) {
-        if (MERGES && p.cluster > 1)
-            cluster_wait();
-    }
-
     static DEVICE void produce(const Params &p, int warp) {
         if (warp == 0)
             produce_queries(p);
@@ -295,7 +289,6 @@ struct Attention {
         }
 
         DEVICE void run() {
-            await_cluster(p);
             if (!begin_tile())
                 return;
             if (index == CONSUMERS - 1)
@@ -352,7 +345,6 @@ struct Attention {
             if (MOVES_REGISTERS)
                 shrink_registers<PRODUCER_REGISTERS>();
             produce(p, warp);
-            await_cluster(p);
         } else {
             if (MOVES_REGISTERS)
                 grow_registers<CONSUMER_REGISTERS>();
