@@ -439,11 +439,7 @@ TLF_API tlf_status tlf_bsr_product_matmul(const tlf_bsr_product_matmul_args *arg
  * Until one of the functions below succeeds, the file is the one that TILEFISH_TUNING names in the
  * environment, read by the first such call. If it is missing or damaged, all such calls and their
  * queries fail with the reason. */
-typedef enum tlf_tuning_use {
-    TLF_UNTUNED = 0,
-    TLF_TUNED = 1,
-    TLF_TUNING_STALE = 2
-} tlf_tuning_use;
+typedef enum tlf_tuning_use { TLF_UNTUNED = 0, TLF_TUNED = 1, TLF_TUNING_STALE = 2 } tlf_tuning_use;
 
 /* Replaces the process's entries with the file's; NULL leaves none. It is safe while other threads
  * make calls, but can change the workspace that a call needs, so query again.
