@@ -10,9 +10,11 @@
 static struct {
     PyObject *hooks;
     PyObject *tensor_type;
+    PyObject *parameter_type;
     PyObject *forward_ad;
     PyObject *requires_grad; /* attribute names, interned once */
     PyObject *current_level;
+    PyObject *is_neg;
     const DLPackExchangeAPI *exchange; /* NULL if PyTorch has none that we can use */
 } torch;
 
@@ -31,9 +33,11 @@ bool call_setup(PyObject *hooks, PyObject *exchange) {
     if (torch.hooks)
         return true;
     if (!(torch.tensor_type = PyObject_GetAttrString(hooks, "Tensor")) ||
+        !(torch.parameter_type = PyObject_GetAttrString(hooks, "PARAMETER")) ||
         !(torch.forward_ad = PyObject_GetAttrString(hooks, "forward_ad")) ||
         !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
-        !(torch.current_level = PyUnicode_InternFromString("_current_level")))
+        !(torch.current_level = PyUnicode_InternFromString("_current_level")) ||
+        !(torch.is_neg = PyUnicode_InternFromString("is_neg")))
         return false;
     torch.hooks = Py_NewRef(hooks);
     return true;
@@ -216,8 +220,14 @@ static void tidy_strides(tlf_tensor *t) {
     }
 }
 
+/* Any other subclass may only wrap tensors, as DTensor does. DLPack then gives a wild pointer. */
+static bool is_plain(PyObject *tensor) {
+    PyObject *type = (PyObject *)Py_TYPE(tensor);
+    return type == torch.tensor_type || type == torch.parameter_type;
+}
+
 static bool view_of(PyObject *tensor, const char *name, located *t) {
-    if (!(torch.exchange && view_through_dlpack(tensor, t)) &&
+    if (!(torch.exchange && is_plain(tensor) && view_through_dlpack(tensor, t)) &&
         !view_through_python(tensor, name, t))
         return false;
     tidy_strides(&t->view);
@@ -241,6 +251,18 @@ static bool has_layout(const tlf_tensor *t, int needs) {
             return false;
     }
     return true;
+}
+
+/* A view may stand for the negative of its memory, and DLPack does not say so. Asking PyTorch about
+ * every tensor would slow each call. Its public way to such a view is z.conj().imag, which steps
+ * over the real parts, so a tensor with two adjacent elements needs no asking. */
+static bool is_negated(call *c, PyObject *tensor, const tlf_tensor *t) {
+    if (t->dtype != TLF_F16 && t->dtype != TLF_BF16 && t->dtype != TLF_F32)
+        return false;
+    for (int i = t->ndim - 1; i >= 0; i--)
+        if (t->strides[i] == 1 && t->shape[i] > 1)
+            return false;
+    return integer_result(c, PyObject_CallMethodObjArgs(tensor, torch.is_neg, NULL)) > 0;
 }
 
 /* An output's copy starts with its contents, since a call may leave some rows as they were. */
@@ -287,7 +309,7 @@ tlf_tensor read_tensor(call *c, PyObject *object, const char *name, int needs) {
         PyErr_Format(PyExc_ValueError, "%s is on a GPU; expected it on the CPU", name);
         c->failed = true;
     }
-    if (!c->failed && !has_layout(&t.view, needs))
+    if (!c->failed && (!has_layout(&t.view, needs) || is_negated(c, object, &t.view)))
         c->failed = !view_of_copy(c, object, name, needs, &t);
     return t.view;
 }

@@ -1,7 +1,8 @@
 """What the extension needs from PyTorch, and the checks that all operators share.
 
 The extension calls `describe`, `current_stream`, `cpu_threads`, `workspace`, `copy_input`,
-`copy_output`, `write_back` and `refuse_gradient` by name.
+`copy_output`, `write_back` and `refuse_gradient` by name, and reads `Tensor`, `PARAMETER` and
+`forward_ad`.
 """
 
 import sys
@@ -31,13 +32,14 @@ _DTYPES = {
 }
 _MAX_DIMS = 5
 
+PARAMETER = torch.nn.Parameter
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 
 cpu_threads = torch.get_num_threads
 
 
 def describe(name: str, x: Tensor) -> tuple[int, int, int, int, tuple[int, ...], tuple[int, ...]]:
-    """A tensor's view, where DLPack gives none: PyTorch is too old, or the tensor is unusable."""
+    """A tensor's view, without DLPack: PyTorch is too old, or the tensor is odd or unusable."""
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is sparse or nested; expected a plain strided tensor")
     if x.dtype not in _DTYPES:
@@ -46,7 +48,10 @@ def describe(name: str, x: Tensor) -> tuple[int, int, int, int, tuple[int, ...],
         raise ValueError(f"{name} has {x.dim()} dimensions; expected at most {_MAX_DIMS}")
     device = x.device
     backend = backend_of(name, device)
-    return x.data_ptr(), _DTYPES[x.dtype], backend, device.index or 0, x.shape, x.stride()
+    address = x.data_ptr()
+    if address == x.storage_offset() * x.element_size() and x.numel():  # an offset from NULL
+        raise TypeError(f"{name} is a {type(x).__name__} with no memory; expected a plain tensor")
+    return address, _DTYPES[x.dtype], backend, device.index or 0, x.shape, x.stride()
 
 
 def backend_of(name: str, device: torch.device) -> int:
@@ -69,12 +74,16 @@ def copy_input(name: str, x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def copy_output(name: str, x: Tensor) -> Tensor:
+def refuse_self_overlap(name: str, x: Tensor) -> None:
     reach = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= reach:
             raise ValueError(f"{name} has strides {x.stride()}, so it may overlap itself")
         reach += stride * (size - 1)
+
+
+def copy_output(name: str, x: Tensor) -> Tensor:
+    refuse_self_overlap(name, x)
     return copy_input(name, x)
 
 

@@ -79,6 +79,58 @@ def test_unusable_tensors(tensor_path):
         tilefish.attention(q, k.to("meta"), v)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+class Wrapper(torch.Tensor):
+    """Like DTensor, it has a shape, strides and an offset, and no memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        raise NotImplementedError(operator)
+
+
+def test_subclasses_with_memory_are_served(device, operator, tensor_path):
+    op = make_operator(operator, device)
+    for x in (op.x.as_subclass(Subclass), torch.nn.Parameter(op.x, requires_grad=False)):
+        assert op.run(x).equal(op.run(op.x))
+
+
+@pytest.mark.parametrize("offset", [0, 512])
+def test_subclasses_without_memory_are_refused(tensor_path, offset):
+    q, k, v = ref.qkv("cpu", F16)
+    hollow = torch.Tensor._make_wrapper_subclass(Wrapper, v.shape, v.stride(), offset, dtype=F16)
+    with pytest.raises(TypeError, match="v is a Wrapper with no memory"):
+        tilefish.attention(q, k, hollow)
+
+
+def negated_view(x):
+    """The values of x, over memory that holds their negatives."""
+    view = torch.view_as_complex(torch.stack([x, -x], -1)).conj().imag
+    assert view.is_neg()
+    return view
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_negated_views(tensor_path):
+    """These need no copy for their layout: a mask has any, and a lone element has none."""
+    q, k, v = ref.qkv("cpu", F16, 1, 3, 9, 1, 1)
+    for options in ({"mask": torch.randn(3, 9)}, {"sinks": torch.tensor([2.0])}):
+        views = {name: negated_view(x) for name, x in options.items()}
+        assert tilefish.attention(q, k, v, **views).equal(tilefish.attention(q, k, v, **options))
+
+    dense, b = randn("cpu", F16, 16, 16), randn("cpu", F16, 16, 1)
+    plan, out = tilefish.BlockSparse(dense, 16), negated_view(torch.zeros(16, 1))
+    want = ref.product(dense, b.T)
+    ref.assert_product(tilefish.bsr_matmul(plan, negated_view(b)), *want)
+    ref.assert_product(tilefish.bsr_matmul(plan, b, out=out), *want)
+
+    x, values = ref.random_nvfp4("cpu", 8, 32, global_scale=0.5)
+    x = tilefish.NVFP4(x.data, x.scales, negated_view(torch.tensor([0.5])))
+    assert x.dequantize().double().equal(values)
+
+
 def test_variants(device, operator):
     op, ran = make_operator(operator, device), 0
     for variant in tilefish.variants(operator, device):
