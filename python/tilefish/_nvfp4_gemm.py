@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _native, _ops
 from ._nvfp4 import NVFP4, one_batch_dim
 from ._ops import tracing
-from ._torch import choose, product_output, require
+from ._torch import choose, product_output, refuse_self_overlap, require
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 
@@ -95,16 +95,19 @@ def _gemm(
     shape = _result_shape(a.shape, b._shape, grouped=ends is not None)
     out = written = product_output(out, out_dtype, shape, dtype, a.device)
 
+    maybe_copied = False
     if len(shape) != 2:
         a, bias, joined = _join_batch(a, b, bias, shape)
-        written = out.reshape(joined)
+        written, maybe_copied = out.reshape(joined), not out.is_contiguous()
+        if maybe_copied and not tracing():  # a tracer's strides may be symbols
+            refuse_self_overlap("out", out)
     (_ops.nvfp4_gemm if tracing() else _native.nvfp4_gemm)(
         a._operand() if isinstance(a, NVFP4) else a,
         b._operand(),
         None if b2 is None else b2._operand(),
         written, bias, ends, gate, variant,
     )  # fmt: skip
-    if written is not out and not out.is_contiguous():  # reshape() may have made a copy
+    if maybe_copied:
         out.copy_(written.view(shape))
     return out
 

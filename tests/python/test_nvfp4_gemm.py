@@ -77,6 +77,14 @@ def test_leading_dimensions(device, a_shape, b_batch, bias_batch):
     assert_product(out, want, size)
 
 
+@pytest.mark.parametrize("strides", [(0, 8, 1), (4, 8, 1)])
+def test_a_batched_out_that_overlaps_itself_is_refused(device, strides):
+    a, memory = randn(device, F16, 2, 3, 32), torch.full((48,), 7, dtype=F16, device=device)
+    with pytest.raises(ValueError, match=r"out .* overlaps? itself"):
+        nvfp4_gemm(a, random_nvfp4(device, 8, 32)[0], out=memory.as_strided((2, 3, 8), strides))
+    assert (memory == 7).all()
+
+
 def test_strided_operands(device):
     b, values = random_nvfp4(device, 40, 96)
     rows = NVFP4(b.data[::2, :24], b.scales[::2, :3], b.global_scale)
