@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_THREADS = 4096, MAX_GPUS = 64 };
+enum { MAX_THREADS = 4096 };
 
 static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
     call->names = tlf_cpu_names;
@@ -52,9 +52,7 @@ tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, t
 /* Describing a device is slow, so each one's name is kept. */
 static tlf_status name_gpu(const tlf_gpu *gpu, const char **name) {
     static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
-    static char names[MAX_GPUS][TLF_GPU_NAME_BYTES];
-    if (gpu->ordinal >= MAX_GPUS)
-        return TLF_REFUSE("device is %d; tuning serves the first %d", gpu->ordinal, MAX_GPUS);
+    static char names[TLF_MAX_DEVICES][TLF_GPU_NAME_BYTES];
     char *kept = names[gpu->ordinal];
     tlf_device_info info;
     tlf_status status = TLF_OK;
@@ -70,31 +68,36 @@ static tlf_status name_gpu(const tlf_gpu *gpu, const char **name) {
 }
 
 /* The portable kernels have their own entries, since one GPU may run either family. */
-static void write_key(const tlf_call *call, tlf_key *key) {
-    call->planner->write_key(call->state, key);
+static void write_key(const tlf_steps *steps, const tlf_call *call, tlf_key *key) {
+    tlf_key_begin(key, steps->name);
+    steps->write_key(call, key);
     tlf_key_add(key, "portable", call->gpu->arch == TLF_SM80);
 }
 
-tlf_status tlf_call_plan(tlf_call *call, const tlf_planner *planner, void *state) {
-    call->planner = planner;
-    call->state = state;
-    if (call->choice.variant != TLF_ANY_VARIANT || tlf_tuning_absent())
-        return planner->plan(state, call->choice);
+/* Plans for the caller's request or, if that is open, for the call's entry in the loaded tuning. */
+static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
+    tlf_choice request = call->choice;
+    if (!steps->write_key || request.variant != TLF_ANY_VARIANT || tlf_tuning_absent())
+        return steps->plan(call, request);
 
     const char *gpu = NULL;
     char variant[TLF_VARIANT_BYTES];
     tlf_key key;
-    write_key(call, &key);
+    write_key(steps, call, &key);
     TLF_TRY(name_gpu(call->gpu, &gpu));
     TLF_TRY(tlf_tuning_find(gpu, &key, variant));
     if (*variant) {
         tlf_choice tuned;
         bool serves = tlf_parse_choice(variant, call->names, TLF_NO_VARIANTS, &tuned) == TLF_OK &&
-                      tlf_arch_runs(call->gpu->arch, variant) &&
-                      planner->plan(state, tuned) == TLF_OK;
+                      tlf_arch_runs(call->gpu->arch, variant) && steps->plan(call, tuned) == TLF_OK;
         call->tuning = serves ? TLF_TUNED : TLF_TUNING_STALE;
     }
-    return call->tuning == TLF_TUNED ? TLF_OK : planner->plan(state, call->choice);
+    return call->tuning == TLF_TUNED ? TLF_OK : steps->plan(call, request);
+}
+
+static tlf_status prepare(const tlf_steps *steps, const void *args, tlf_call *call) {
+    TLF_TRY(steps->validate(call, args));
+    return call->gpu && steps->plan ? plan(steps, call) : TLF_OK;
 }
 
 static tlf_call_info info_of(const tlf_call *call) {
@@ -105,11 +108,14 @@ static tlf_call_info info_of(const tlf_call *call) {
     return info;
 }
 
-tlf_status tlf_call_describe(const tlf_call *call, tlf_call_info *info) {
+tlf_status tlf_call_query(const tlf_steps *steps, const void *args, tlf_call *call,
+                          tlf_call_info *info) {
+    TLF_TRY(prepare(steps, args, call));
     tlf_call_info filled = info_of(call);
-    if (call->planner && info && info->struct_size > offsetof(tlf_call_info, problem)) {
+    if (call->gpu && steps->write_key && info &&
+        info->struct_size > offsetof(tlf_call_info, problem)) {
         tlf_key key;
-        write_key(call, &key);
+        write_key(steps, call, &key);
         memcpy(filled.problem, key.text, key.length);
     }
     return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_call_info, variant), &filled, sizeof filled);
@@ -124,28 +130,33 @@ static bool logging(void) {
     return enabled;
 }
 
-static tlf_status check_workspace(const tlf_call *call, const tlf_named_tensor *tensors,
-                                  int count) {
+static tlf_status check_workspace(const tlf_call *call) {
     const void *workspace = call->exec.workspace;
     if (!workspace || call->exec.workspace_bytes < call->workspace_bytes)
         return TLF_INVALID("exec.workspace has %zu bytes; this call needs %zu, as its query says",
                            workspace ? call->exec.workspace_bytes : 0, call->workspace_bytes);
     if ((uintptr_t)workspace % 16)
         return TLF_INVALID("exec.workspace is %p; expected a multiple of 16", workspace);
-    for (int i = 0; i < count; i++)
-        if (tlf_meets(tensors[i].tensor, workspace, call->workspace_bytes))
+    for (const tlf_named_tensor *t = call->tensors.named; t->name; t++)
+        if (tlf_meets(t->tensor, workspace, call->workspace_bytes))
             return TLF_INVALID("exec.workspace (at %p) overlaps %s; expected separate memory",
-                               workspace, tensors[i].name);
+                               workspace, t->name);
     return TLF_OK;
 }
 
-tlf_status tlf_call_commit(const tlf_call *call, const char *operation,
-                           const tlf_named_tensor *tensors, int count) {
-    if (call->workspace_bytes)
-        TLF_TRY(check_workspace(call, tensors, count));
+tlf_status tlf_call_run(const tlf_steps *steps, const void *args, tlf_call *call) {
     static const char *const notes[] = {"", " (tuned)", " (its tuning entry is stale)"};
+    TLF_TRY(prepare(steps, args, call));
+    if (call->workspace_bytes)
+        TLF_TRY(check_workspace(call));
     if (logging())
-        (void)fprintf(stderr, "tilefish: %s runs %s%s\n", operation, info_of(call).variant,
+        (void)fprintf(stderr, "tilefish: %s runs %s%s\n", steps->name, info_of(call).variant,
                       notes[call->tuning]);
-    return TLF_OK;
+    if (call->empty)
+        return TLF_OK;
+    if (!call->gpu)
+        return steps->compute(call);
+    tlf_cuda_scope scope;
+    TLF_TRY(tlf_cuda_enter(call->gpu, call->exec.stream, &scope));
+    return tlf_cuda_leave(&scope, steps->launch(call, &scope));
 }

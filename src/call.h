@@ -1,4 +1,5 @@
-/* The steps that every operator's entry point shares: from a tlf_exec to a device and a variant. */
+/* The one path that every compute call takes: validate, plan, and then compute or launch. An
+ * operator supplies the steps. */
 #ifndef TLF_CALL_H
 #define TLF_CALL_H
 
@@ -7,42 +8,48 @@
 #include "core/tuning.h"
 #include "cuda/device.h"
 
-/* How an operator plans. Both functions take its own state, which holds the problem. */
-typedef struct tlf_planner {
-    void (*write_key)(const void *state, tlf_key *key);
-    tlf_status (*plan)(void *state, tlf_choice request); /* may be run again after it fails */
-} tlf_planner;
-
 typedef struct tlf_call {
     tlf_exec exec;           /* as given, with `threads` resolved */
     const tlf_gpu *gpu;      /* NULL on the CPU */
     tlf_variant_names names; /* the variants of this back end */
 
     /* On the CPU, `variant` is already a tlf_cpu_isa that the machine runs. On a GPU this is the
-     * caller's request, which the operator replaces with what its planner chose. */
+     * caller's request, which planning replaces with what it chose. */
     tlf_choice choice;
-    size_t workspace_bytes; /* set by the operator */
-
-    const tlf_planner *planner; /* these three are set by tlf_call_plan() */
-    const void *state;
     tlf_tuning_use tuning;
+    size_t workspace_bytes;
+
+    tlf_tensor_list tensors; /* those that the workspace must not overlap */
+    bool empty;              /* whether there is nothing to write */
 } tlf_call;
 
 /* For calls that have no GPU variants to choose from. */
 #define TLF_NO_VARIANTS ((tlf_variant_names){NULL, 0})
 
-/* Checks `exec` and finds its device. `gpu_names` are the operator's GPU variants. */
+/* Begins a call: checks `exec` and finds its device. `gpu_names` are the operator's GPU variants.
+ */
 tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, tlf_call *call);
 
-/* Plans a GPU call for its request or, if that is open, for its entry in the loaded tuning. */
-tlf_status tlf_call_plan(tlf_call *call, const tlf_planner *planner, void *state);
+/* Each step gets the operator's own state, a struct whose first member is the tlf_call. */
+typedef struct tlf_steps {
+    const char *name; /* in the log and in tuning keys, which users store */
 
-/* Answers a query. */
-tlf_status tlf_call_describe(const tlf_call *call, tlf_call_info *info);
+    /* Checks the caller's struct, resolves the call, and sets its `tensors` and `empty`. */
+    tlf_status (*validate)(void *state, const void *args);
 
-/* The last step that can refuse a call: checks the workspace, also against the call's tensors, and
- * logs the variant. */
-tlf_status tlf_call_commit(const tlf_call *call, const char *operation,
-                           const tlf_named_tensor *tensors, int count);
+    /* Both are for a GPU, and optional. Planning sets the call's `choice` and `workspace_bytes`,
+     * and may be run again after it fails. A call that has no key takes no tuning entry. */
+    tlf_status (*plan)(void *state, tlf_choice request);
+    void (*write_key)(const void *state, tlf_key *key);
+
+    /* One of these runs, unless the call is empty. */
+    tlf_status (*compute)(const void *state);
+    tlf_status (*launch)(const void *state, const tlf_cuda_scope *scope);
+} tlf_steps;
+
+/* `call` is the first member of the operator's state, which may be uninitialised. */
+tlf_status tlf_call_query(const tlf_steps *steps, const void *args, tlf_call *call,
+                          tlf_call_info *info);
+tlf_status tlf_call_run(const tlf_steps *steps, const void *args, tlf_call *call);
 
 #endif

@@ -1,18 +1,37 @@
-/* The public entry points of attention: validate, plan, run. */
+/* The public entry points of attention. */
 #include "attention/plan.h"
 #include "attention/validate.h"
 
 typedef struct prepared {
+    tlf_call call;
     tlf_attention_args args;
     tlf_attention_problem problem;
-    tlf_call call;
     tlf_attention_plan plan; /* on a GPU only */
 } prepared;
+
+static tlf_status validate(void *state, const void *args) {
+    prepared *p = state;
+    TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_attention_args, max_seqlen_k), &p->args,
+                          sizeof p->args));
+    TLF_TRY(tlf_attention_validate(&p->args, &p->problem));
+    TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_attention_names, &p->call));
+    p->call.tensors = tlf_attention_tensors(&p->args);
+    /* A packed out can have rows and yet no sequence. */
+    p->call.empty = !tlf_elements(&p->problem.out) || !p->problem.batch.size;
+    return TLF_OK;
+}
+
+static tlf_status plan(void *state, tlf_choice request) {
+    prepared *p = state;
+    TLF_TRY(tlf_attention_plan_for(&p->problem, p->call.gpu, request, &p->plan));
+    p->call.choice = p->plan.choice;
+    p->call.workspace_bytes = p->plan.workspace_bytes;
+    return TLF_OK;
+}
 
 static void write_key(const void *state, tlf_key *key) {
     const tlf_attention_problem *p = &((const prepared *)state)->problem;
     const tlf_batch *b = &p->batch;
-    tlf_key_begin(key, "attention");
     tlf_key_add(key, "batch", b->size);
     tlf_key_add(key, "queries", b->max_queries);
     tlf_key_add(key, "keys", b->max_keys);
@@ -32,45 +51,24 @@ static void write_key(const void *state, tlf_key *key) {
     tlf_key_add(key, "sinks", tlf_present(&p->sinks));
 }
 
-static tlf_status plan_for(void *state, tlf_choice request) {
-    prepared *p = state;
-    return tlf_attention_plan_for(&p->problem, p->call.gpu, request, &p->plan);
+static tlf_status compute(const void *state) {
+    const prepared *p = state;
+    return tlf_attention_cpu(&p->problem, &p->call);
 }
 
-static const tlf_planner planner = {write_key, plan_for};
-
-/* All that a query and a call have in common. */
-static tlf_status prepare(const tlf_attention_args *args, prepared *p) {
-    TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_attention_args, max_seqlen_k), &p->args,
-                          sizeof p->args));
-    TLF_TRY(tlf_attention_validate(&p->args, &p->problem));
-    TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_attention_names, &p->call));
-    if (!p->call.gpu)
-        return TLF_OK;
-    TLF_TRY(tlf_call_plan(&p->call, &planner, p));
-    p->call.choice = p->plan.choice;
-    p->call.workspace_bytes = p->plan.workspace_bytes;
-    return TLF_OK;
+static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {
+    const prepared *p = state;
+    return tlf_attention_launch(&p->problem, &p->plan, scope, p->call.exec.workspace);
 }
+
+static const tlf_steps steps = {"attention", validate, plan, write_key, compute, launch};
 
 tlf_status tlf_attention_query(const tlf_attention_args *args, tlf_call_info *info) {
     prepared p;
-    TLF_TRY(prepare(args, &p));
-    return tlf_call_describe(&p.call, info);
+    return tlf_call_query(&steps, args, &p.call, info);
 }
 
 tlf_status tlf_attention(const tlf_attention_args *args) {
     prepared p;
-    TLF_TRY(prepare(args, &p));
-    tlf_attention_tensors tensors = tlf_attention_tensors_of(&p.args);
-    TLF_TRY(tlf_call_commit(&p.call, "attention", tensors.list, TLF_COUNT(tensors.list)));
-    /* A packed out can have rows and yet no sequence. */
-    if (!tlf_elements(&p.problem.out) || !p.problem.batch.size)
-        return TLF_OK;
-    if (!p.call.gpu)
-        return tlf_attention_cpu(&p.problem, &p.call);
-    tlf_cuda_scope scope;
-    TLF_TRY(tlf_cuda_enter(p.call.gpu, p.call.exec.stream, &scope));
-    return tlf_cuda_leave(&scope,
-                          tlf_attention_launch(&p.problem, &p.plan, &scope, p.call.exec.workspace));
+    return tlf_call_run(&steps, args, &p.call);
 }

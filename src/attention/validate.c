@@ -6,18 +6,19 @@
 
 enum { OUTPUTS = 2 };
 
-tlf_attention_tensors tlf_attention_tensors_of(const tlf_attention_args *args) {
-    return (tlf_attention_tensors){{{"out", &args->out},
-                                    {"lse", &args->lse},
-                                    {"q", &args->q},
-                                    {"k", &args->k},
-                                    {"v", &args->v},
-                                    {"sinks", &args->sinks},
-                                    {"mask", &args->mask},
-                                    {"kv_lengths", &args->kv_lengths},
-                                    {"block_table", &args->block_table},
-                                    {"cu_seqlens_q", &args->cu_seqlens_q},
-                                    {"cu_seqlens_k", &args->cu_seqlens_k}}};
+tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args) {
+    return (tlf_tensor_list){OUTPUTS,
+                             {{"out", &args->out},
+                              {"lse", &args->lse},
+                              {"q", &args->q},
+                              {"k", &args->k},
+                              {"v", &args->v},
+                              {"sinks", &args->sinks},
+                              {"mask", &args->mask},
+                              {"kv_lengths", &args->kv_lengths},
+                              {"block_table", &args->block_table},
+                              {"cu_seqlens_q", &args->cu_seqlens_q},
+                              {"cu_seqlens_k", &args->cu_seqlens_k}}};
 }
 
 /* The layout of a tensor whose last dimension is the head dim. */
@@ -219,8 +220,8 @@ tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_
     TLF_TRY(read_window(args, &problem->batch));
     TLF_TRY(read_logits(args, problem));
     TLF_TRY(read_mask(args, problem));
-    tlf_attention_tensors tensors = tlf_attention_tensors_of(args);
-    return tlf_check_overlap(tensors.list, OUTPUTS, TLF_COUNT(tensors.list));
+    tlf_tensor_list tensors = tlf_attention_tensors(args);
+    return tlf_check_overlap(&tensors);
 }
 
 static tlf_status read_part(const tlf_attention_merge_args *args, int index, tlf_merge_part *part) {
@@ -233,9 +234,8 @@ static tlf_status read_part(const tlf_attention_merge_args *args, int index, tlf
     TLF_TRY(tlf_check_tensor(lse_name, lse, TLF_TYPE(TLF_F32), out->ndim - 1, out->ndim - 1));
     TLF_TRY(check_lse_shape(lse_name, lse, out));
     *part = tlf_merge_part_of(out, lse);
-    const tlf_named_tensor tensors[] = {
-        {"out", &args->out}, {"lse", &args->lse}, {out_name, out}, {lse_name, lse}};
-    return tlf_check_overlap(tensors, OUTPUTS, TLF_COUNT(tensors));
+    return tlf_check_overlap(&(tlf_tensor_list){
+        OUTPUTS, {{"out", &args->out}, {"lse", &args->lse}, {out_name, out}, {lse_name, lse}}});
 }
 
 tlf_status tlf_merge_validate(const tlf_attention_merge_args *args, tlf_merge_problem *problem) {

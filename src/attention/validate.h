@@ -5,12 +5,8 @@
 #include "attention/merge.h"
 #include "attention/problem.h"
 
-/* The tensors of a call, outputs first. They point into its arguments. */
-typedef struct tlf_attention_tensors {
-    tlf_named_tensor list[11];
-} tlf_attention_tensors;
-
-tlf_attention_tensors tlf_attention_tensors_of(const tlf_attention_args *args);
+/* The list points into `args`. */
+tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args);
 
 /* Each checks every rule but those on `exec`, and reads no tensor. */
 tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem);

@@ -30,25 +30,29 @@ static tlf_status place(const tlf_bsr_pattern *given, const tlf_bsr_layout *layo
     return TLF_OK;
 }
 
-tlf_status tlf_bsr_fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exec *exec) {
+tlf_bsr_gather tlf_bsr_gather_of(const tlf_bsr *a, const tlf_tensor *values) {
+    return (tlf_bsr_gather){.starts = a->starts,
+                            .columns = a->columns,
+                            .sources = a->sources,
+                            .rows = (int32_t)a->rows,
+                            .cols = (int32_t)a->cols,
+                            .block_height = (int32_t)values->shape[1],
+                            .block_width = (int32_t)values->shape[2],
+                            .values = values->data,
+                            .block_stride = values->strides[0],
+                            .row_stride = values->strides[1],
+                            .col_stride = values->strides[2],
+                            .dtype = a->dtype,
+                            .height = a->format.height,
+                            .step_count = (int32_t)a->counts.steps,
+                            .steps = a->steps,
+                            .pieces = a->pieces};
+}
+
+static tlf_status fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exec *exec) {
     if (!a->counts.steps)
         return TLF_OK;
-    tlf_bsr_gather gather = {.starts = a->starts,
-                             .columns = a->columns,
-                             .sources = a->sources,
-                             .rows = (int32_t)a->rows,
-                             .cols = (int32_t)a->cols,
-                             .block_height = (int32_t)values->shape[1],
-                             .block_width = (int32_t)values->shape[2],
-                             .values = values->data,
-                             .block_stride = values->strides[0],
-                             .row_stride = values->strides[1],
-                             .col_stride = values->strides[2],
-                             .dtype = a->dtype,
-                             .height = a->format.height,
-                             .step_count = (int32_t)a->counts.steps,
-                             .steps = a->steps,
-                             .pieces = a->pieces};
+    tlf_bsr_gather gather = tlf_bsr_gather_of(a, values);
     if (!a->gpu)
         return tlf_bsr_cpu_gather(&gather, exec->threads);
     tlf_cuda_scope scope;
@@ -67,7 +71,7 @@ static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
         a->format = tlf_bsr_plain_format(given);
     TLF_TRY(tlf_bsr_lay_out(given, a->format, layout));
     TLF_TRY(place(given, layout, call->exec.stream, a));
-    TLF_TRY(tlf_bsr_fill(a, &args->values, &call->exec));
+    TLF_TRY(fill(a, &args->values, &call->exec));
     return tlf_bsr_synchronize(a->gpu, call->exec.stream);
 }
 

@@ -50,7 +50,7 @@ tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, 
 /* Adds an owner, whom tlf_bsr_destroy() takes away. */
 tlf_bsr *tlf_bsr_retain(tlf_bsr *a);
 
-/* Replaces the stored values. */
-tlf_status tlf_bsr_fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exec *exec);
+/* The pass that replaces the stored values. */
+tlf_bsr_gather tlf_bsr_gather_of(const tlf_bsr *a, const tlf_tensor *values);
 
 #endif

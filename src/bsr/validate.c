@@ -64,7 +64,7 @@ tlf_status tlf_bsr_check_matmul(const tlf_bsr_matmul_args *args, tlf_bsr_problem
     TLF_TRY(tlf_check_shape("b", &args->b, 2, (int64_t[]){a->cols, n}, "[cols, N]"));
     TLF_TRY(tlf_check_shape("out", &args->out, 2, (int64_t[]){a->rows, n}, "[rows, N]"));
     TLF_TRY(tlf_check_extent("N", n));
-    TLF_TRY(tlf_check_overlap((tlf_named_tensor[]){{"out", &args->out}, {"b", &args->b}}, 1, 2));
+    TLF_TRY(tlf_check_overlap(&(tlf_tensor_list){1, {{"out", &args->out}, {"b", &args->b}}}));
     *problem = (tlf_bsr_problem){.a = a, .n = n};
     TLF_TRY(read_dense("b", &args->b, &problem->b));
     return read_dense("out", &args->out, &problem->out);
@@ -124,7 +124,7 @@ tlf_status tlf_bsr_check_product_matmul(const tlf_bsr_product_matmul_args *args,
     TLF_TRY(tlf_check_tensor("out", &args->out, TLF_TYPES_FLOAT, 2, 2));
     TLF_TRY(tlf_check_shape("out", &args->out, 2, (int64_t[]){p->a->rows, p->b->cols},
                             "[a's rows, b's columns]"));
-    TLF_TRY(tlf_check_overlap(&(tlf_named_tensor){"out", &args->out}, 1, 1));
+    TLF_TRY(tlf_check_overlap(&(tlf_tensor_list){1, {{"out", &args->out}}}));
     TLF_TRY(read_dense("out", &args->out, out));
     TLF_TRY(resolve_bound(p->a, p->bound, &args->exec, call));
     TLF_TRY(tlf_check_choices(call->choice, TLF_CHOICE_BAND, call->names));

@@ -197,15 +197,16 @@ bool tlf_meets(const tlf_tensor *t, const void *start, size_t bytes) {
     return span && bytes && first < (uintptr_t)start + bytes && (uintptr_t)start < first + span;
 }
 
-tlf_status tlf_check_overlap(const tlf_named_tensor *tensors, int outputs, int count) {
-    for (int i = 0; i < outputs; i++) {
+tlf_status tlf_check_overlap(const tlf_tensor_list *list) {
+    const tlf_named_tensor *tensors = list->named;
+    for (int i = 0; i < list->outputs; i++) {
         const tlf_tensor *out = tensors[i].tensor;
         size_t bytes = (size_t)span_bytes(out);
         if (bytes && may_overlap_itself(out))
             return TLF_INVALID("%s overlaps itself: its shape is %s and its strides are %s",
                                tensors[i].name, list_text(out->shape, out->ndim).chars,
                                list_text(out->strides, out->ndim).chars);
-        for (int j = i + 1; j < count; j++)
+        for (int j = i + 1; tensors[j].name; j++)
             if (tlf_meets(tensors[j].tensor, out->data, bytes))
                 return TLF_INVALID("%s (at %p) overlaps %s (at %p); expected separate memory",
                                    tensors[i].name, out->data, tensors[j].name,

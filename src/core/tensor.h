@@ -52,9 +52,15 @@ typedef struct tlf_named_tensor {
     const tlf_tensor *tensor;
 } tlf_named_tensor;
 
-/* Refuses an output that overlaps itself, or whose address range meets another tensor's. The first
- * `outputs` entries are the outputs. Absent and empty tensors are passed over. */
-tlf_status tlf_check_overlap(const tlf_named_tensor *tensors, int outputs, int count);
+/* The tensors of a call. An entry with no name ends the list, so it holds up to 13. */
+typedef struct tlf_tensor_list {
+    int outputs; /* how many of the first are written */
+    tlf_named_tensor named[14];
+} tlf_tensor_list;
+
+/* Refuses an output that overlaps itself, or whose address range meets another tensor's. Absent and
+ * empty tensors are passed over. */
+tlf_status tlf_check_overlap(const tlf_tensor_list *list);
 
 /* Whether [start, start + bytes) meets the view's address range. */
 bool tlf_meets(const tlf_tensor *t, const void *start, size_t bytes);

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 
 enum {
+    TLF_MAX_DEVICES = 64,               /* the most that the library uses */
     TLF_MAX_CLUSTER = 8,                /* the largest size that every sm_90 device runs */
     TLF_SM90_SHARED_BYTES = 227 << 10,  /* the most that one thread block can have */
     TLF_SM80_SHARED_BYTES = 99 << 10,   /* the same, on the smallest GPUs from sm_80 on */

@@ -2,7 +2,7 @@
 #ifndef TLF_CUDA_DRIVER_H
 #define TLF_CUDA_DRIVER_H
 
-#include "core/status.h"
+#include "cuda/device.h"
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
@@ -41,9 +41,6 @@ typedef struct tlf_driver_table {
     int version;
     int devices;
 } tlf_driver_table;
-
-/* The most devices that the library uses. */
-enum { TLF_MAX_DEVICES = 64 };
 
 /* Filled once tlf_driver_open() has succeeded. */
 extern tlf_driver_table tlf_driver;

@@ -1,13 +1,18 @@
-/* The public entry points that quantise, dequantise and repack: validate, then run. */
+/* The public entry points that quantise, dequantise and repack. */
 #include "nvfp4/convert.h"
 
 #include "call.h"
 #include "nvfp4/matrix.h"
 
 typedef struct prepared {
-    tlf_convert_params params;
-    tlf_named_tensor tensors[4]; /* outputs first */
     tlf_call call;
+    union {
+        tlf_nvfp4_quantize_args quantize;
+        tlf_nvfp4_dequantize_args dequantize;
+        tlf_nvfp4_repack_args repack;
+    } args;
+    tlf_conversion conversion;
+    tlf_convert_params params;
 } prepared;
 
 static tlf_status check_same_shape(const char *name, const tlf_tensor *t, const tlf_tensor *x) {
@@ -28,24 +33,12 @@ static tlf_cells padded_cells(const tlf_nvfp4_matrix *to, int values) {
                           tlf_ceil_div(k, values));
 }
 
-static tlf_status resolve(const tlf_exec *exec, prepared *p) {
+/* Ends every conversion's validation. */
+static tlf_status resolve(const tlf_exec *exec, const tlf_tensor_list *tensors, prepared *p) {
+    TLF_TRY(tlf_check_overlap(tensors));
     TLF_TRY(tlf_call_resolve(exec, TLF_NO_VARIANTS, &p->call));
-    if (p->call.gpu)
-        p->call.workspace_bytes = tlf_convert_plan(&p->params, p->call.gpu);
+    p->call.tensors = *tensors;
     return TLF_OK;
-}
-
-static tlf_status run(tlf_conversion conversion, prepared *p) {
-    static const char *const names[] = {"nvfp4_quantize", "nvfp4_dequantize", "nvfp4_repack"};
-    TLF_TRY(tlf_call_commit(&p->call, names[conversion], p->tensors, TLF_COUNT(p->tensors)));
-    if (!p->call.gpu) {
-        tlf_convert_cpu(conversion, &p->params, p->call.exec.threads);
-        return TLF_OK;
-    }
-    p->params.maxima = p->call.exec.workspace;
-    tlf_cuda_scope scope;
-    TLF_TRY(tlf_cuda_enter(p->call.gpu, p->call.exec.stream, &scope));
-    return tlf_cuda_leave(&scope, tlf_convert_launch(conversion, &p->params, p->call.gpu, &scope));
 }
 
 static tlf_status check_quantize_options(const tlf_nvfp4_quantize_args *args) {
@@ -67,81 +60,112 @@ static tlf_status check_quantize_options(const tlf_nvfp4_quantize_args *args) {
     return TLF_OK;
 }
 
-/* `p` points into `args`, which receives a copy of the caller's. */
-static tlf_status prepare_quantize(const tlf_nvfp4_quantize_args *given,
-                                   tlf_nvfp4_quantize_args *args, prepared *p) {
-    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_quantize_args, reserved), args,
-                          sizeof *args));
-    *p = (prepared){.tensors = {{"out.data", &args->out.data},
-                                {"out.scales", &args->out.scales},
-                                {"out.global_scales", &args->out.global_scales},
-                                {"x", &args->x}}};
+static tlf_status validate_quantize(void *state, const void *given) {
+    prepared *p = state;
+    tlf_nvfp4_quantize_args *args = &p->args.quantize;
     tlf_convert_params *params = &p->params;
     const tlf_nvfp4_labels *labels = TLF_NVFP4_LABELS("out");
+    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_quantize_args, reserved), args,
+                          sizeof *args));
     TLF_TRY(check_quantize_options(args));
     TLF_TRY(read_dense("x", &args->x, &params->dense));
     TLF_TRY(tlf_nvfp4_read_matrix(labels, &args->out, &params->to));
     tlf_tensor out = tlf_nvfp4_shape_of(&args->out, &params->to);
     TLF_TRY(check_same_shape("out", &out, &args->x));
     TLF_TRY(tlf_nvfp4_read_global(labels, &args->out, params->to.batch, &params->to));
-    TLF_TRY(tlf_check_overlap(p->tensors, args->find_global_scale ? 3 : 2, TLF_COUNT(p->tensors)));
+    tlf_tensor_list tensors = {args->find_global_scale ? 3 : 2,
+                               {{"out.data", &args->out.data},
+                                {"out.scales", &args->out.scales},
+                                {"out.global_scales", &args->out.global_scales},
+                                {"x", &args->x}}};
+    TLF_TRY(resolve(&args->exec, &tensors, p));
     params->cells = padded_cells(&params->to, TLF_NVFP4_BLOCK);
     if (args->find_global_scale) {
         params->globals = (int32_t)args->out.global_scales.shape[0];
         params->cells_per_global = params->cells.count / tlf_max(params->globals, 1);
     }
-    return resolve(&args->exec, p);
+    if (p->call.gpu) {
+        p->call.workspace_bytes = tlf_convert_plan(params, p->call.gpu);
+        params->maxima = args->exec.workspace;
+    }
+    return TLF_OK;
+}
+
+static tlf_status validate_dequantize(void *state, const void *given) {
+    prepared *p = state;
+    tlf_nvfp4_dequantize_args *args = &p->args.dequantize;
+    tlf_nvfp4_matrix *from = &p->params.from;
+    const tlf_nvfp4_labels *labels = TLF_NVFP4_LABELS("x");
+    TLF_TRY(
+        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_dequantize_args, out), args, sizeof *args));
+    TLF_TRY(tlf_nvfp4_read_matrix(labels, &args->x, from));
+    TLF_TRY(tlf_nvfp4_read_global(labels, &args->x, from->batch, from));
+    TLF_TRY(read_dense("out", &args->out, &p->params.dense));
+    tlf_tensor x = tlf_nvfp4_shape_of(&args->x, from);
+    TLF_TRY(check_same_shape("out", &args->out, &x));
+    tlf_tensor_list tensors = {1,
+                               {{"out", &args->out},
+                                {"x.data", &args->x.data},
+                                {"x.scales", &args->x.scales},
+                                {"x.global_scales", &args->x.global_scales}}};
+    TLF_TRY(resolve(&args->exec, &tensors, p));
+    p->params.cells = tlf_make_cells(from->batch, from->rows, from->k / TLF_DEQUANTIZE_VALUES);
+    return TLF_OK;
+}
+
+static tlf_status validate_repack(void *state, const void *given) {
+    prepared *p = state;
+    tlf_nvfp4_repack_args *args = &p->args.repack;
+    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_repack_args, out), args, sizeof *args));
+    TLF_TRY(tlf_nvfp4_read_matrix(TLF_NVFP4_LABELS("x"), &args->x, &p->params.from));
+    TLF_TRY(tlf_nvfp4_read_matrix(TLF_NVFP4_LABELS("out"), &args->out, &p->params.to));
+    tlf_tensor x = tlf_nvfp4_shape_of(&args->x, &p->params.from);
+    tlf_tensor out = tlf_nvfp4_shape_of(&args->out, &p->params.to);
+    TLF_TRY(check_same_shape("out", &out, &x));
+    tlf_tensor_list tensors = {2,
+                               {{"out.data", &args->out.data},
+                                {"out.scales", &args->out.scales},
+                                {"x.data", &args->x.data},
+                                {"x.scales", &args->x.scales}}};
+    TLF_TRY(resolve(&args->exec, &tensors, p));
+    p->params.cells = padded_cells(&p->params.to, TLF_REPACK_VALUES);
+    return TLF_OK;
+}
+
+static tlf_status compute(const void *state) {
+    const prepared *p = state;
+    tlf_convert_cpu(p->conversion, &p->params, p->call.exec.threads);
+    return TLF_OK;
+}
+
+static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {
+    const prepared *p = state;
+    return tlf_convert_launch(p->conversion, &p->params, p->call.gpu, scope);
+}
+
+static const tlf_steps steps[] = {
+    [TLF_QUANTIZE] = {"nvfp4_quantize", validate_quantize, NULL, NULL, compute, launch},
+    [TLF_DEQUANTIZE] = {"nvfp4_dequantize", validate_dequantize, NULL, NULL, compute, launch},
+    [TLF_REPACK] = {"nvfp4_repack", validate_repack, NULL, NULL, compute, launch}};
+
+static tlf_status convert(tlf_conversion conversion, const void *args) {
+    prepared p = {.conversion = conversion};
+    return tlf_call_run(&steps[conversion], args, &p.call);
 }
 
 tlf_status tlf_nvfp4_quantize_query(const tlf_nvfp4_quantize_args *args, tlf_call_info *info) {
-    tlf_nvfp4_quantize_args copy;
-    prepared p;
-    TLF_TRY(prepare_quantize(args, &copy, &p));
-    return tlf_call_describe(&p.call, info);
+    prepared p = {.conversion = TLF_QUANTIZE};
+    return tlf_call_query(&steps[TLF_QUANTIZE], args, &p.call, info);
 }
 
 tlf_status tlf_nvfp4_quantize(const tlf_nvfp4_quantize_args *args) {
-    tlf_nvfp4_quantize_args copy;
-    prepared p;
-    TLF_TRY(prepare_quantize(args, &copy, &p));
-    return run(TLF_QUANTIZE, &p);
+    return convert(TLF_QUANTIZE, args);
 }
 
 tlf_status tlf_nvfp4_dequantize(const tlf_nvfp4_dequantize_args *args) {
-    tlf_nvfp4_dequantize_args copy;
-    TLF_TRY(
-        tlf_read_args(args, TLF_SIZE_THROUGH(tlf_nvfp4_dequantize_args, out), &copy, sizeof copy));
-    prepared p = {.tensors = {{"out", &copy.out},
-                              {"x.data", &copy.x.data},
-                              {"x.scales", &copy.x.scales},
-                              {"x.global_scales", &copy.x.global_scales}}};
-    tlf_nvfp4_matrix *from = &p.params.from;
-    const tlf_nvfp4_labels *labels = TLF_NVFP4_LABELS("x");
-    TLF_TRY(tlf_nvfp4_read_matrix(labels, &copy.x, from));
-    TLF_TRY(tlf_nvfp4_read_global(labels, &copy.x, from->batch, from));
-    TLF_TRY(read_dense("out", &copy.out, &p.params.dense));
-    tlf_tensor x = tlf_nvfp4_shape_of(&copy.x, from);
-    TLF_TRY(check_same_shape("out", &copy.out, &x));
-    TLF_TRY(tlf_check_overlap(p.tensors, 1, TLF_COUNT(p.tensors)));
-    p.params.cells = tlf_make_cells(from->batch, from->rows, from->k / TLF_DEQUANTIZE_VALUES);
-    TLF_TRY(resolve(&copy.exec, &p));
-    return run(TLF_DEQUANTIZE, &p);
+    return convert(TLF_DEQUANTIZE, args);
 }
 
 tlf_status tlf_nvfp4_repack(const tlf_nvfp4_repack_args *args) {
-    tlf_nvfp4_repack_args copy;
-    TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_nvfp4_repack_args, out), &copy, sizeof copy));
-    prepared p = {.tensors = {{"out.data", &copy.out.data},
-                              {"out.scales", &copy.out.scales},
-                              {"x.data", &copy.x.data},
-                              {"x.scales", &copy.x.scales}}};
-    TLF_TRY(tlf_nvfp4_read_matrix(TLF_NVFP4_LABELS("x"), &copy.x, &p.params.from));
-    TLF_TRY(tlf_nvfp4_read_matrix(TLF_NVFP4_LABELS("out"), &copy.out, &p.params.to));
-    tlf_tensor x = tlf_nvfp4_shape_of(&copy.x, &p.params.from);
-    tlf_tensor out = tlf_nvfp4_shape_of(&copy.out, &p.params.to);
-    TLF_TRY(check_same_shape("out", &out, &x));
-    TLF_TRY(tlf_check_overlap(p.tensors, 2, TLF_COUNT(p.tensors)));
-    p.params.cells = padded_cells(&p.params.to, TLF_REPACK_VALUES);
-    TLF_TRY(resolve(&copy.exec, &p));
-    return run(TLF_REPACK, &p);
+    return convert(TLF_REPACK, args);
 }

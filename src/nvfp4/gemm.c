@@ -1,17 +1,35 @@
-/* The public entry points of the NVFP4 GEMM: validate, plan, run. */
+/* The public entry points of the NVFP4 GEMM. */
 #include "nvfp4/plan.h"
 #include "nvfp4/validate.h"
 
 typedef struct prepared {
+    tlf_call call;
     tlf_nvfp4_gemm_args args;
     tlf_nvfp4_problem problem;
-    tlf_call call;
     tlf_nvfp4_plan plan; /* on a GPU only */
 } prepared;
 
+static tlf_status validate(void *state, const void *args) {
+    prepared *p = state;
+    TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_nvfp4_gemm_args, reserved), &p->args,
+                          sizeof p->args));
+    TLF_TRY(tlf_nvfp4_validate(&p->args, &p->problem));
+    TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_nvfp4_names, &p->call));
+    p->call.tensors = tlf_nvfp4_tensors(&p->args);
+    p->call.empty = !tlf_elements(&p->problem.out);
+    return TLF_OK;
+}
+
+static tlf_status plan(void *state, tlf_choice request) {
+    prepared *p = state;
+    TLF_TRY(tlf_nvfp4_plan_for(&p->problem, p->call.gpu, request, &p->plan));
+    p->call.choice = p->plan.choice;
+    p->call.workspace_bytes = p->plan.workspace_bytes;
+    return TLF_OK;
+}
+
 static void write_key(const void *state, tlf_key *key) {
     const tlf_nvfp4_problem *p = &((const prepared *)state)->problem;
-    tlf_key_begin(key, "nvfp4_gemm");
     tlf_key_add(key, "m", p->m);
     tlf_key_add(key, "n", p->n);
     tlf_key_add(key, "k", p->k);
@@ -24,44 +42,24 @@ static void write_key(const void *state, tlf_key *key) {
     tlf_key_add(key, "f32_out", p->out.dtype == TLF_F32);
 }
 
-static tlf_status plan_for(void *state, tlf_choice request) {
-    prepared *p = state;
-    return tlf_nvfp4_plan_for(&p->problem, p->call.gpu, request, &p->plan);
+static tlf_status compute(const void *state) {
+    const prepared *p = state;
+    return tlf_nvfp4_gemm_cpu(&p->problem, &p->call);
 }
 
-static const tlf_planner planner = {write_key, plan_for};
-
-/* All that a query and a call have in common. */
-static tlf_status prepare(const tlf_nvfp4_gemm_args *args, prepared *p) {
-    TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_nvfp4_gemm_args, reserved), &p->args,
-                          sizeof p->args));
-    TLF_TRY(tlf_nvfp4_validate(&p->args, &p->problem));
-    TLF_TRY(tlf_call_resolve(&p->args.exec, tlf_nvfp4_names, &p->call));
-    if (!p->call.gpu)
-        return TLF_OK;
-    TLF_TRY(tlf_call_plan(&p->call, &planner, p));
-    p->call.choice = p->plan.choice;
-    p->call.workspace_bytes = p->plan.workspace_bytes;
-    return TLF_OK;
+static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {
+    const prepared *p = state;
+    return tlf_nvfp4_launch(&p->problem, &p->plan, scope, p->call.exec.workspace);
 }
+
+static const tlf_steps steps = {"nvfp4_gemm", validate, plan, write_key, compute, launch};
 
 tlf_status tlf_nvfp4_gemm_query(const tlf_nvfp4_gemm_args *args, tlf_call_info *info) {
     prepared p;
-    TLF_TRY(prepare(args, &p));
-    return tlf_call_describe(&p.call, info);
+    return tlf_call_query(&steps, args, &p.call, info);
 }
 
 tlf_status tlf_nvfp4_gemm(const tlf_nvfp4_gemm_args *args) {
     prepared p;
-    TLF_TRY(prepare(args, &p));
-    tlf_nvfp4_tensors tensors = tlf_nvfp4_tensors_of(&p.args);
-    TLF_TRY(tlf_call_commit(&p.call, "nvfp4_gemm", tensors.list, TLF_COUNT(tensors.list)));
-    if (!tlf_elements(&p.problem.out))
-        return TLF_OK;
-    if (!p.call.gpu)
-        return tlf_nvfp4_gemm_cpu(&p.problem, &p.call);
-    tlf_cuda_scope scope;
-    TLF_TRY(tlf_cuda_enter(p.call.gpu, p.call.exec.stream, &scope));
-    return tlf_cuda_leave(&scope,
-                          tlf_nvfp4_launch(&p.problem, &p.plan, &scope, p.call.exec.workspace));
+    return tlf_call_run(&steps, args, &p.call);
 }

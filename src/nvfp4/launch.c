@@ -10,13 +10,11 @@ extern tlf_image tlf_image_nvfp4_sm80_f16, tlf_image_nvfp4_sm80_bf16;
 
 /* By variant, then fp16 or bf16. */
 static tlf_kernel kernels[][2] = {
-#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
     TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(sm90, tokens, rows, weights)),
 #define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
     TLF_TYPED_KERNELS(nvfp4_sm80, "nvfp4_" TLF_NVFP4_NAME(sm80, tokens, rows, weights)),
 #include "nvfp4/variants.def"
-#undef VARIANT
-#undef PORTABLE
 };
 
 /* The 16-bit [L, M, K] that the main kernel reads: a itself, or its copy in the workspace. */

@@ -6,7 +6,7 @@
 #include <math.h>
 
 const tlf_nvfp4_variant tlf_nvfp4_variants[] = {
-#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
     {tokens,                                                                                       \
      rows,                                                                                         \
      TLF_WEIGHTS_##weights,                                                                        \
@@ -23,18 +23,14 @@ const tlf_nvfp4_variant tlf_nvfp4_variants[] = {
      128 * (parts),                                                                                \
      TLF_NVFP4_PORTABLE_BYTES(tokens, rows, parts, teams, stages)},
 #include "nvfp4/variants.def"
-#undef VARIANT
-#undef PORTABLE
 };
 
 static const char *const names[] = {
-#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
     TLF_NVFP4_NAME(sm90, tokens, rows, weights),
 #define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
     TLF_NVFP4_NAME(sm80, tokens, rows, weights),
 #include "nvfp4/variants.def"
-#undef VARIANT
-#undef PORTABLE
 };
 const tlf_variant_names tlf_nvfp4_names = {names, TLF_COUNT(names)};
 

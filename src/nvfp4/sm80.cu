@@ -341,7 +341,7 @@ struct Gemm {
     }
 };
 
-#define VARIANT(...)
+#define HOPPER(...)
 #define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
     TLF_KERNEL(nvfp4_sm80_t##tokens##_r##rows##_##weights, Params,                                 \
                Gemm<TLF_ELEMENT, tokens, rows, parts, teams, stages, TLF_WEIGHTS_##weights>)

@@ -265,7 +265,7 @@ struct Gemm {
 };
 
 #define PORTABLE(...)
-#define VARIANT(tokens, rows, consumers, weights, cycles)                                          \
+#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
     TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_##weights, Params,                                 \
                Gemm<TLF_ELEMENT, tokens, rows, consumers, TLF_WEIGHTS_##weights>)
 #include "nvfp4/variants.def"

@@ -4,20 +4,21 @@
 
 #include <inttypes.h>
 
-tlf_nvfp4_tensors tlf_nvfp4_tensors_of(const tlf_nvfp4_gemm_args *args) {
-    return (tlf_nvfp4_tensors){{{"out", &args->out},
-                                {"a", &args->a},
-                                {"a_nvfp4.data", &args->a_nvfp4.data},
-                                {"a_nvfp4.scales", &args->a_nvfp4.scales},
-                                {"a_nvfp4.global_scales", &args->a_nvfp4.global_scales},
-                                {"b.data", &args->b.data},
-                                {"b.scales", &args->b.scales},
-                                {"b.global_scales", &args->b.global_scales},
-                                {"b2.data", &args->b2.data},
-                                {"b2.scales", &args->b2.scales},
-                                {"b2.global_scales", &args->b2.global_scales},
-                                {"bias", &args->bias},
-                                {"ends", &args->ends}}};
+tlf_tensor_list tlf_nvfp4_tensors(const tlf_nvfp4_gemm_args *args) {
+    return (tlf_tensor_list){1,
+                             {{"out", &args->out},
+                              {"a", &args->a},
+                              {"a_nvfp4.data", &args->a_nvfp4.data},
+                              {"a_nvfp4.scales", &args->a_nvfp4.scales},
+                              {"a_nvfp4.global_scales", &args->a_nvfp4.global_scales},
+                              {"b.data", &args->b.data},
+                              {"b.scales", &args->b.scales},
+                              {"b.global_scales", &args->b.global_scales},
+                              {"b2.data", &args->b2.data},
+                              {"b2.scales", &args->b2.scales},
+                              {"b2.global_scales", &args->b2.global_scales},
+                              {"bias", &args->bias},
+                              {"ends", &args->ends}}};
 }
 
 static bool tensor_given(const tlf_tensor *t) {
@@ -136,6 +137,6 @@ tlf_status tlf_nvfp4_validate(const tlf_nvfp4_gemm_args *args, tlf_nvfp4_problem
     TLF_TRY(read_groups(args, problem));
     TLF_TRY(read_a(args, problem, &a));
     TLF_TRY(read_shapes(args, &a, problem));
-    tlf_nvfp4_tensors tensors = tlf_nvfp4_tensors_of(args);
-    return tlf_check_overlap(tensors.list, 1, TLF_COUNT(tensors.list));
+    tlf_tensor_list tensors = tlf_nvfp4_tensors(args);
+    return tlf_check_overlap(&tensors);
 }
