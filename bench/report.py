@@ -29,7 +29,7 @@ HEADLINES: tuple[tuple[str, record.Group | tuple[str, str]], ...] = (
         "Attention, fp16, 16 heads x 1024 tokens x 64",
         ("attention-small", "1 x 1024 tokens, 16 heads, d64, fp16; out of cache"),
     ),
-    ("Attention, bf16, 21 large shapes", record.SWEEP),
+    ("Attention, bf16, 21 shapes of 512 to 16384 tokens", record.SWEEP),
     ("Attention, bf16, 4 decode shapes", record.DECODE),
     ("NVFP4 dual GEMM, 4 shapes of 256 and 512 tokens", record.DUAL_PREPACKED),
     (
@@ -39,10 +39,10 @@ HEADLINES: tuple[tuple[str, record.Group | tuple[str, str]], ...] = (
     ("NVFP4 grouped GEMM, 4 shapes", record.GROUPED),
     ("Block-sparse, 8192^3, block 128, 78% sparse", ("bsr", "block 128, 78% sparse, equal rows")),
     (
-        "4 Llama-3-8B layers, decode at batch 1",
+        "4 Llama-3-8B layers in NVFP4, decode at batch 1",
         ("end-to-end", "4 layers, decode, 1 x 2048 tokens"),
     ),
-    ("4 Llama-3-8B layers, prefill", ("end-to-end", "4 layers, prefill, 1 x 2048 tokens")),
+    ("4 Llama-3-8B layers in NVFP4, prefill", ("end-to-end", "4 layers, prefill, 1 x 2048 tokens")),
 )
 
 # By how many percent untuned may trail tuned, for each list in bench/tuning.
@@ -82,6 +82,25 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def ratio(value: float, *targets: float) -> str:
+    """Two decimals, or more where two would round a loss or a missed target up to it."""
+    unmet = [target for target in (1, *targets) if value < target]
+    digits = next((n for n in (2, 3) if all(round(value, n) < target for target in unmet)), 4)
+    return f"{value:.{digits}f}x"
+
+
+def value_text(goal: Row) -> str:
+    text, value = record.value_text(goal), goal["value"]
+    if value is None:
+        return text
+    targets = (goal[name] for name in ("bar", "aim") if name in goal)
+    return text.replace(f"{value:.2f}x", ratio(value, *targets), 1)
+
+
+def goal_text(goal: Row) -> str:
+    return record.goal_text(goal).replace(record.value_text(goal), value_text(goal), 1)
+
+
 def provenance(results: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     verdict = results["check"]["verdict"] if results["check"] else "not run"
@@ -105,7 +124,7 @@ def speed_table(rows: list[Row]) -> str:
                 record.title(row),
                 *(_time(row, name) for name in names),
                 number(row.get("tflops")),
-                "; ".join(map(record.goal_text, row.get("goals", []))),
+                "; ".join(map(goal_text, row.get("goals", []))),
             ]
             for row in rows
         ),
@@ -130,12 +149,23 @@ def _case(row: Row) -> list[str]:
 
 def losses(rows: list[Row]) -> str:
     lost = [
-        [*_case(row), _time(row, OURS), peer, number(us), f"{us / row['us'][OURS]:.2f}x"]
+        [*_case(row), _time(row, OURS), peer, number(us), ratio(us / row["us"][OURS])]
         for row in rows
         for peer, us in record.peer_wins(row).items()
     ]
     header = ["Suite", "Case", "Tilefish (us)", "Peer", "Peer (us)", "Tilefish's speed"]
     return table(header, lost) if lost else "No peer is faster in any case that was measured."
+
+
+def misses(rows: list[Row]) -> str:
+    goals = [([group["name"], "Geometric mean"], group) for group in record.summarize(rows)]
+    goals += [(_case(row), goal) for row in rows for goal in row.get("goals", [])]
+    barred = [(case, goal) for case, goal in goals if "bar" in goal]
+    missed = [[*case, goal_text(goal)] for case, goal in barred if not goal["bar_met"]]
+    count = f"{len(barred) - len(missed)} of {len(barred)} bars are met."
+    if not missed:
+        return count
+    return f"{count} The others:\n\n{table(['Suite', 'Case', 'Result'], missed)}"
 
 
 def sections(results: Record) -> Iterator[str]:
@@ -144,14 +174,15 @@ def sections(results: Record) -> Iterator[str]:
     yield provenance(results)
     if groups := record.summarize(rows):
         yield "### Geometric means"
-        cells = (
-            [g["name"], f"{g['measured']} of {g['size']}", record.goal_text(g)] for g in groups
-        )
+        cells = ([g["name"], f"{g['measured']} of {g['size']}", goal_text(g)] for g in groups)
         yield table(["Group", "Shapes", "Result"], cells)
+    yield "### Bars"
+    yield misses(rows)
     for suite, heading in record.SUITES.items():
         if own := [row for row in rows if row["suite"] == suite]:
             yield f"### {heading}"
-            yield f"`python bench/peers.py --suite {suite}`"
+            arch = "TILEFISH_ARCH=sm80 " if suite == "portable" else ""
+            yield f"`{arch}python bench/peers.py --suite {suite}`"
             yield accuracy_table(own) if suite == "accuracy" else speed_table(own)
     yield "### Where a peer wins"
     yield losses(rows)
@@ -325,7 +356,7 @@ def speed_chart(records: list[Record]) -> str | None:
     if results is None:
         return None
     bars = [
-        chart.Bar(label, goal["value"], record.value_text(goal))
+        chart.Bar(label, goal["value"], value_text(goal))
         for label, goal, _ in _headlines(results)
         if goal["value"] is not None and goal["against"] != [record.THROUGHPUT]
     ]
@@ -341,12 +372,13 @@ def headline(records: list[Record]) -> str:
             label if row else f"{label} (geometric mean)",
             _time(row, OURS),
             number(row.get("tflops")),
-            record.value_text(goal),
+            value_text(goal),
+            record.target_text(goal),
         ]
         for label, goal, row in _headlines(results)
     )
     picture = [f"![The table's ratios as bars]({CHART})"] if speed_chart(records) else []
-    header = ["Work", "us", "TFLOP/s", "Speed"]
+    header = ["Work", "us", "TFLOP/s", "Speed", "Targets"]
     return "\n\n".join([table(header, lines), *picture, provenance(results)])
 
 
