@@ -148,8 +148,11 @@ def _case(row: Row) -> list[str]:
 
 
 def losses(rows: list[Row]) -> str:
+    def speed(row: Row, peer_us: float) -> str:
+        return ratio(record.rounded(peer_us / row["us"][OURS]))
+
     lost = [
-        [*_case(row), _time(row, OURS), peer, number(us), ratio(us / row["us"][OURS])]
+        [*_case(row), _time(row, OURS), peer, number(us), speed(row, us)]
         for row in rows
         for peer, us in record.peer_wins(row).items()
     ]
