@@ -34,7 +34,8 @@ struct Ring {
         barrier_wait(full(), parity);
     }
 
-    // One arrival for the calling warp, whose reads of the stage must be over.
+    // One arrival for the calling warp. No proxy fence stands between its loads and the refill, so
+    // every value that it needs from the stage must have been used by now.
     DEVICE void release() const {
         barrier_arrive_for_warp_if(true, empty());
     }

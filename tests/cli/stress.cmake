@@ -20,6 +20,7 @@ expect_fault(hang "synccheck ${flags} --seconds 1" 1 "incomplete" "ran out of ti
 file(READ ${folder}/mock-h100-stress.json out)
 expect_json(passed parts memcheck result)
 expect_json(failed parts racecheck result)
+expect_json(2025.3.1.0 parts racecheck sanitizer)
 expect_json(abc parts random commit)
 
 expect_fault(driver "random ${flags}" 1 "random +failed")

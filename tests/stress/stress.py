@@ -137,6 +137,13 @@ def ending(job):
     return f"{job.part}-{job.name} {how}"
 
 
+def sanitizer_version(options):
+    """Its false reports differ from one version to the next."""
+    text = subprocess.run([options.sanitizer, "--version"], capture_output=True, text=True).stdout
+    found = re.search(r"^Version (\S+)", text, re.M)
+    return found[1] if found else "unknown"
+
+
 def check_verdict(part, jobs):
     rows = [row for job in jobs for row in ROW.findall(job.output)]
     notes = [ending(job) for job in jobs if job.code != 0]
@@ -177,8 +184,11 @@ def run_parts(options, variants):
         if jobs[0].part == "eager":
             yield eager_verdicts(jobs[0], eager)
         else:
-            parts = dict.fromkeys(job.part for job in jobs)
-            yield {p: check_verdict(p, [job for job in jobs if job.part == p]) for p in parts}
+            tool = {"sanitizer": sanitizer_version(options)} if jobs[0].part in tools else {}
+            yield {
+                part: check_verdict(part, [job for job in jobs if job.part == part]) | tool
+                for part in dict.fromkeys(job.part for job in jobs)
+            }
 
 
 def describe(options):
