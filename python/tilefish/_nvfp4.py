@@ -1,7 +1,7 @@
 """NVFP4 matrices: holding, converting and storing them, and the quantiser."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Literal, TypeAlias
 
@@ -41,6 +41,8 @@ def _checked_global_scale(
             raise TypeError(
                 f"global_scale is {value!r}; expected a number, a sequence of them or a tensor"
             ) from None
+    if value.is_complex():
+        raise TypeError(f"global_scale has type {value.dtype}; expected a real one")
     if value.device != device and value.device.type != "cpu":
         raise ValueError(f"global_scale is on {value.device}; expected {device} or the CPU")
     # A lone matrix may have many: one for each group of rows in a grouped GEMM.
@@ -229,11 +231,14 @@ class NVFP4:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Tensors for `torch.save` or safetensors, among them the layout's version number."""
+        scale = self._global_scale
+        if not isinstance(scale, Tensor):
+            scale = torch.tensor(scale, dtype=torch.float32, device="cpu")
         state = {
             "layout": torch.tensor(self._layout, device="cpu"),
             "shape": torch.tensor(self._shape, device="cpu"),
             "data": self._data.contiguous(),
-            "global_scale": torch.as_tensor(self._global_scale, dtype=torch.float32).contiguous(),
+            "global_scale": scale.detach().contiguous(),
         }
         if self._scales is not None:
             state["scales"] = self._scales.contiguous()
@@ -242,9 +247,23 @@ class NVFP4:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "NVFP4":
         """Undoes `state_dict`. A layout from a later release raises NotImplementedError."""
+        matrix = cls.__new__(cls)
+        matrix.__setstate__(state)
+        return matrix
+
+    # Unlike a __reduce__ that names a method, these let torch.load's weights_only mode read a
+    # matrix once the class is among its safe globals.
+    def __getstate__(self) -> dict[str, Tensor]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, Tensor]) -> None:
         for key in ("layout", "shape", "data", "global_scale"):
             if key not in state:
                 raise ValueError(f"state has no {key!r}; expected the result of state_dict()")
+            require(key, state[key], Tensor)
+        for key, dims in (("layout", 0), ("shape", 1)):
+            if state[key].is_floating_point() or state[key].dim() != dims:
+                raise ValueError(f"{key} is {state[key]}; expected integers in {dims} dimensions")
         layout = int(state["layout"])
         if layout not in _LAYOUT_NAMES:
             raise NotImplementedError(
@@ -253,15 +272,12 @@ class NVFP4:
         shape = state["shape"].tolist()
         data = _bytes("data", state["data"], "float4_e2m1fn_x2")
         scales = _bytes("scales", state["scales"], "float8_e4m3fn") if "scales" in state else None
-        cls._check(layout, shape, data, scales)
+        self._check(layout, shape, data, scales)
         stored = state["global_scale"]
         global_scale = _checked_global_scale(
             stored if stored.dim() else float(stored), shape[:-2], data.device
         )
-        return cls.__new__(cls)._assign(layout, shape, data, scales, global_scale)
-
-    def __reduce__(self) -> tuple[Callable[..., "NVFP4"], tuple[dict[str, Tensor]]]:
-        return type(self).from_state_dict, (self.state_dict(),)
+        self._assign(layout, shape, data, scales, global_scale)
 
     def __repr__(self) -> str:
         return f"NVFP4(shape={list(self._shape)}, layout={self.layout!r}, device='{self._device}')"

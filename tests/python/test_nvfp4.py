@@ -1,5 +1,6 @@
 """The NVFP4 container and the quantiser."""
 
+import copy
 import hashlib
 import pickle
 
@@ -62,9 +63,25 @@ def test_store_and_reload_on_another_device(device, layout, global_scale, tmp_pa
     path = tmp_path / "weights.safetensors"
     safetensors.save_file(x.state_dict(), path)
     loaded = NVFP4.from_state_dict(safetensors.load_file(path))
-    for copy in (loaded, pickle.loads(pickle.dumps(x))):
-        assert copy.layout == x.layout
-        assert torch.equal(copy.to(device).dequantize().double().cpu(), values)
+    torch.save(x, tmp_path / "weights.pt")
+    with torch.serialization.safe_globals([NVFP4]):
+        unpickled = torch.load(tmp_path / "weights.pt", weights_only=True)
+    for twin in (loaded, unpickled, pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
+        assert twin.layout == x.layout
+        assert torch.equal(twin.to(device).dequantize().double().cpu(), values)
+
+
+def test_a_parameter_as_global_scale_is_copied_by_value():
+    x, values = random_nvfp4("cpu", 8, 32, global_scale=0.5)
+    x = NVFP4(x.data, x.scales, torch.nn.Parameter(torch.tensor(0.5)))
+    assert torch.equal(copy.deepcopy(x).dequantize().double(), values)
+
+
+@pytest.mark.parametrize("global_scale", [0.5, [0.5]])
+def test_state_ignores_the_default_device(global_scale):
+    x = random_nvfp4("cpu", 8, 32, global_scale=global_scale)[0]
+    with torch.device("meta"):
+        assert x.state_dict()["global_scale"].item() == 0.5
 
 
 def test_reload_refuses_an_unknown_layout_and_damage():
@@ -75,6 +92,12 @@ def test_reload_refuses_an_unknown_layout_and_damage():
         NVFP4.from_state_dict(state | {"data": state["data"][:-16]})
     with pytest.raises(ValueError, match="'layout'"):
         NVFP4.from_state_dict({"data": state["data"]})
+    with pytest.raises(TypeError, match="shape is of type list"):
+        NVFP4.from_state_dict(state | {"shape": [8, 32]})
+    for key in ("layout", "shape"):
+        for damaged in (state[key].half(), state[key][None]):
+            with pytest.raises(ValueError, match=f"{key} is .* expected integers"):
+                NVFP4.from_state_dict(state | {key: damaged})
 
 
 def test_constructor_refusals():
@@ -93,6 +116,8 @@ def test_constructor_refusals():
         NVFP4(data, scales, [1, 2, 3])
     with pytest.raises(TypeError, match="global_scale"):
         NVFP4(data, scales, None)
+    with pytest.raises(TypeError, match=r"global_scale has type torch\.complex64"):
+        NVFP4(data, scales, torch.tensor(1j))
 
 
 def quantized_values(x, global_scale):
