@@ -84,6 +84,13 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a JSON object: {error}") from None
 
 
+def _section(path: Path, settings: dict[str, Any], key: str) -> dict[str, Any]:
+    section = settings.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{path}: {key} is {section!r}; expected a JSON object")
+    return section
+
+
 def _expect_scheme(path: Path, key: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise NotImplementedError(f"{path}: {key} is {value!r}; expected {' or '.join(choices)}")
@@ -92,10 +99,10 @@ def _expect_scheme(path: Path, key: str, value: object, choices: tuple[str, ...]
 def _check_scheme(folder: Path) -> None:
     path = folder / "hf_quant_config.json"
     if settings := _read_json(path):
-        scheme = settings.get("quantization", settings).get("quant_algo")
+        scheme = (_section(path, settings, "quantization") or settings).get("quant_algo")
         _expect_scheme(path, "quant_algo", scheme, _MODELOPT_SCHEMES)
     path = folder / "config.json"
-    if not (settings := _read_json(path).get("quantization_config", {})):
+    if not (settings := _section(path, _read_json(path), "quantization_config")):
         return
     method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
     _expect_scheme(path, "quant_method", method, ("modelopt", "compressed-tensors"))
@@ -113,7 +120,11 @@ def _shards(path: Path) -> tuple[list[Path], dict[str, str]]:
         return [path], {}
     if not path.is_dir():
         raise FileNotFoundError(f"{path} does not exist; expected a safetensors file or a folder")
-    index = _read_json(path / "model.safetensors.index.json").get("weight_map", {})
+    index_path = path / "model.safetensors.index.json"
+    index = _section(index_path, _read_json(index_path), "weight_map")
+    for name, file in index.items():
+        if not isinstance(file, str):
+            raise ValueError(f"{index_path}: {name} is in {file!r}; expected a file's name")
     files = sorted({path / name for name in index.values()} or path.glob("*.safetensors"))
     if not files:
         raise FileNotFoundError(f"{path} holds no .safetensors file")

@@ -116,6 +116,22 @@ def test_tensors_of_other_schemes_are_refused(tmp_path, name):
         tilefish.load_nvfp4(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "file, settings, message",
+    [
+        ("hf_quant_config.json", {"quantization": "NVFP4"}, "quantization is 'NVFP4'"),
+        ("config.json", {"quantization_config": ["NVFP4"]}, "quantization_config is"),
+        ("model.safetensors.index.json", {"weight_map": ["a"]}, "weight_map is"),
+        ("model.safetensors.index.json", {"weight_map": {"a": None}}, "a is in None"),
+    ],
+)
+def test_misshapen_settings_are_refused_by_name(tmp_path, file, settings, message):
+    write_sharded(checkpoint("modelopt")[0], tmp_path)
+    (tmp_path / file).write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=f"{file}: {message}"):
+        tilefish.load_nvfp4(tmp_path)
+
+
 def test_bad_files(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
         tilefish.load_nvfp4(tmp_path / "nowhere")
