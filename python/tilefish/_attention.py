@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from . import _native, _ops
 from ._ops import tracing
-from ._torch import overwritten, require
+from ._torch import HALF_TYPES, overwritten, require
 
 
 class _Options(TypedDict, total=False):
@@ -203,7 +203,7 @@ def scaled_dot_product_attention(
     v_shape = require("value", value, Tensor).shape
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}; expected 0, as there is no dropout")
-    if query.dtype not in (torch.float16, torch.bfloat16):
+    if query.dtype not in HALF_TYPES:
         raise NotImplementedError(f"query has type {query.dtype}; expected float16 or bfloat16")
     if is_causal and attn_mask is not None:
         raise ValueError("attn_mask is given with is_causal; expected at most one of them")

@@ -16,10 +16,9 @@ from ._blocks import (
     rows_of,
     summed,
     to_blocks,
+    value_type,
 )
 from ._torch import product_output, require
-
-_VALUE_TYPES = (torch.float16, torch.bfloat16)
 
 # Freeing a plan waits for the device, which would spoil a graph capture. Plans that die during one
 # wait here until another is freed.
@@ -74,11 +73,7 @@ class BlockSparse(_PlanOwner):
         merge: bool = True,
         variant: str | None = None,
     ) -> None:
-        if dtype is None:
-            own = matrix.dtype if isinstance(matrix, Tensor) else None
-            dtype = torch.bfloat16 if own == torch.bfloat16 else torch.float16
-        if dtype not in _VALUE_TYPES:
-            raise TypeError(f"dtype is {dtype}; expected float16 or bfloat16")
+        dtype = value_type(dtype, matrix)
         if device is None:
             device = matrix.device if isinstance(matrix, Tensor) else "cpu"
         shape, offsets, columns, values = to_blocks(
@@ -112,7 +107,7 @@ class BlockSparse(_PlanOwner):
         _, owners, counts = torch.unique(places, return_inverse=True, return_counts=True)
         repeated = counts[owners] > 1
         if repeated.any():
-            narrowed(summed(places[repeated], values[repeated.to(self._device)])[1], self._dtype)
+            narrowed(summed(places[repeated], values[repeated.to(values.device)])[1], self._dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -174,6 +169,8 @@ class BlockSparse(_PlanOwner):
         """
         if isinstance(values, Tensor) and values.layout == torch.strided and values.dim() == 3:
             blocks = narrowed(values, self._dtype)
+            if blocks is not values and len(blocks) == self.blocks:  # the library refuses the rest
+                self._check_duplicate_sums(blocks)
         else:
             blocks = self._in_pattern(to_blocks(values, self._block, self._dtype))
         _native.bsr_update(self._plan, blocks, variant)
@@ -222,9 +219,8 @@ class BlockSparse(_PlanOwner):
 
 @_ops._operator("bsr_product_matmul", "SymInt a, SymInt b, Tensor(a!) out")
 def _traced_product(a: int, b: int, out: Tensor, variant: str | None, /) -> None:
-    if a not in _ops._matrices or b not in _ops._matrices:
-        raise ValueError(f"a and b are {a} and {b}; expected handles of living BlockSparse objects")
-    _native.bsr_product_matmul(_ops._matrices[a]._product(_ops._matrices[b], variant), out, None)
+    product = _ops.matrix_of("a", a)._product(_ops.matrix_of("b", b), variant)
+    _native.bsr_product_matmul(product, out, None)
 
 
 def bsr_matmul(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ._torch import refuse_gradient, require
+from ._torch import HALF_TYPES, refuse_gradient, require
 
 Pair: TypeAlias = tuple[int, int]
 
@@ -45,6 +45,16 @@ def rows_of(row_offsets: Tensor) -> Tensor:
     return torch.repeat_interleave(row_offsets.long().diff())
 
 
+def value_type(dtype: torch.dtype | None, source: object) -> torch.dtype:
+    """`dtype`, checked. By default it is `source`'s if that is bf16, else fp16."""
+    if dtype is None:
+        is_bf16 = getattr(source, "dtype", None) is torch.bfloat16
+        return torch.bfloat16 if is_bf16 else torch.float16
+    if dtype not in HALF_TYPES:
+        raise TypeError(f"dtype is {dtype!r}; expected torch.float16 or torch.bfloat16")
+    return dtype
+
+
 def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
     """`values` in `dtype`. A finite value that would become infinite is an error."""
     if values.dtype == dtype:
@@ -67,6 +77,8 @@ def to_blocks(matrix: object, block: Pair | None, dtype: torch.dtype) -> Blocks:
         return _from_compressed(matrix, block, dtype)
     if isinstance(matrix, Tensor):
         refuse_gradient("matrix", matrix)
+        if matrix.is_meta:
+            raise NotImplementedError("matrix is on meta; expected a device that holds its values")
         if matrix.dim() != 2 or (matrix.layout != torch.strided and matrix.dense_dim()):
             raise ValueError(f"matrix has shape {list(matrix.shape)}; expected a plain 2-D matrix")
         return _from_torch(matrix.detach(), block, dtype)

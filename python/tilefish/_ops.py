@@ -38,6 +38,15 @@ def new_handle(matrix: object) -> int:
     return handle
 
 
+def matrix_of(name: str, handle: int) -> Any:
+    matrix = _matrices.get(handle)
+    if matrix is None:
+        raise ValueError(
+            f"{name} is {handle}; expected the handle of a BlockSparse that is still alive"
+        )
+    return matrix
+
+
 def _operator(name: str, *parameters: str) -> Callable[[Kernel], Kernel]:
     """Registers the decorated kernel, which is replaced by the operator that dispatches to it."""
 
@@ -85,9 +94,7 @@ def attention_merge(
 
 @_operator("bsr_matmul", "SymInt a, Tensor b, Tensor(a!) out")
 def bsr_matmul(a: int, b: Tensor, out: Tensor, variant: str | None, /) -> None:
-    if a not in _matrices:
-        raise ValueError(f"a is {a}; expected the handle of a BlockSparse that is still alive")
-    _native.bsr_matmul(_matrices[a]._plan, b, out, variant)
+    _native.bsr_matmul(matrix_of("a", a)._plan, b, out, variant)
 
 
 # A schema has no tuples or unions, so an NVFP4 operand travels as five arguments. Its `facts` are

@@ -32,6 +32,7 @@ _DTYPES = {
 }
 _MAX_DIMS = 5
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
 PARAMETER = torch.nn.Parameter
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 

@@ -169,6 +169,14 @@ def test_overflow_is_an_error(device):
     check_bsr(BlockSparse(dense, 16, dtype=BF16), dense)
 
 
+def test_an_update_whose_duplicates_overflow_changes_nothing(device):
+    ones = torch.ones(2, 16, 16, device=device)
+    a = BlockSparse(bsr([0, 2], [0, 0], ones, (16, 16)))
+    with pytest.raises(ValueError, match=r"80000\.0 overflows torch\.float16"):
+        a.update(4e4 * ones)
+    check_bsr(a, ones.sum(0))
+
+
 def test_refusals(device):
     dense = torch.eye(32, dtype=F16).to(device)
     a = BlockSparse(dense, 16)
@@ -178,6 +186,8 @@ def test_refusals(device):
         BlockSparse(dense, 0)
     with pytest.raises(TypeError, match="dtype"):
         BlockSparse(dense, 16, dtype=F32)
+    with pytest.raises(NotImplementedError, match="matrix is on meta"):
+        BlockSparse(dense.to("meta"), 16)
     with pytest.raises(TypeError, match="complex"):
         BlockSparse(torch.tensor([[1j]]), 16)
     with pytest.raises(TypeError, match="list"):

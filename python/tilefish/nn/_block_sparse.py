@@ -1,13 +1,15 @@
 """A linear layer with a block-sparse weight."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._block_sparse import _VALUE_TYPES, BlockSparse, bsr_matmul
-from .._blocks import Blocks, Pair, block_pair, prune_blocks, to_blocks
+from .._block_sparse import BlockSparse, bsr_matmul
+from .._blocks import Blocks, Pair, block_pair, prune_blocks, to_blocks, value_type
+from .._torch import HALF_TYPES, require
 from ._dense import frozen_bias, linear_parts
 from ._state import Stored
 
@@ -33,9 +35,7 @@ class BlockSparseLinear(Stored):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if dtype is None:
-            is_bf16 = getattr(weight, "dtype", None) == torch.bfloat16
-            dtype = torch.bfloat16 if is_bf16 else torch.float16
+        dtype = value_type(dtype, weight)
         blocks = to_blocks(weight, None if block is None else block_pair(block), dtype)
         self.out_features, self.in_features = blocks.shape
         self._plan(blocks, dtype, weight.device if isinstance(weight, Tensor) else "cpu")
@@ -57,9 +57,9 @@ class BlockSparseLinear(Stored):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != (self.in_features,):
+        if require("x", x, Tensor).shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
-        rows = x.reshape(-1, self.in_features)
+        rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
         out = rows.new_empty(rows.shape[0], self.out_features)
         bsr_matmul(self.matrix, rows.T, out=out.T)
         if self.bias is not None:
@@ -69,7 +69,7 @@ class BlockSparseLinear(Stored):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         now = self.matrix
         target = fn(torch.empty(0, dtype=now.dtype, device=now.device))
-        dtype = target.dtype if target.dtype in _VALUE_TYPES else now.dtype
+        dtype = target.dtype if target.dtype in HALF_TYPES else now.dtype
         if (dtype, target.device) != (now.dtype, now.device):
             self._plan(self._blocks, dtype, target.device)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -78,7 +78,8 @@ class BlockSparseLinear(Stored):
         return tuple(f"{prefix}weight_{part}" for part in Blocks._fields[1:])
 
     def _export(self) -> tuple[Tensor, ...]:
-        return self._blocks.row_offsets, self._blocks.col_indices, self._blocks.values
+        # Copies, since the plan would not follow a change to them.
+        return tuple(x.clone(memory_format=torch.contiguous_format) for x in self._blocks[1:])
 
     def _import(self, prefix: str, tensors: list[Tensor], assign: bool) -> None:
         offsets, columns, values = (x.cpu() for x in tensors)
@@ -99,11 +100,13 @@ class BlockSparseLinear(Stored):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "matrix": self.matrix.device}
+        # A tensor stands for the plan's device, so that torch.load's map_location applies to it.
+        return {**state, "matrix": torch.zeros(1, device=self.matrix.device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._plan(self._blocks, self._blocks.values.dtype, state["matrix"])
+        blocks = Blocks(self._blocks.shape, *(x.cpu() for x in self._blocks[1:]))
+        self._plan(blocks, blocks.values.dtype, state["matrix"].device)
 
     def extra_repr(self) -> str:
         return f"{self.matrix}, bias={self.bias is not None}"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._attention import attention
+from .._torch import HALF_TYPES
 
 NAME = "tilefish"
 
@@ -37,7 +38,7 @@ def attention_forward(
     """
     if dropout:
         raise NotImplementedError(f"dropout is {dropout}; expected 0, so call model.eval()")
-    if query.dtype not in (torch.float16, torch.bfloat16):
+    if query.dtype not in HALF_TYPES:
         raise NotImplementedError(
             f"query has type {query.dtype}; load the model with dtype=torch.bfloat16 or float16"
         )
