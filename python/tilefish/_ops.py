@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from . import _native
@@ -28,8 +28,8 @@ _handles = itertools.count()
 
 
 def tracing() -> bool:
-    """Whether a compiler or a dispatch mode, such as make_fx's, must see this call."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0
+    """Whether a compiler, a dispatch mode such as make_fx's, or torch.jit must see this call."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def new_handle(matrix: object) -> int:

@@ -106,6 +106,14 @@ def test_make_fx_records_the_calls():
     assert_same(graph(q.normal_()), calls(q))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_records_the_call():
+    q, k, v = ref.qkv("cpu", F16)
+    # Later versions of PyTorch keep the tracer only under this name.
+    traced = torch.jit._trace.trace(lambda q: tilefish.attention(q, k, v), q, check_trace=False)
+    assert_same(traced(q.normal_()), tilefish.attention(q, k, v))
+
+
 class Block(torch.nn.Module):
     """Attention and every module of tilefish.nn."""
 
