@@ -1,11 +1,13 @@
 """tilefish.nn against fp64 on the decoded weights, and its state, moves and conversion."""
 
 import copy
+import io
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import reference as ref
 import tilefish
@@ -30,6 +32,17 @@ class MLP(nn.Module):
 class ClampedMLP(MLP):
     def forward(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-50, 50))
+
+
+class ResidualMLP(MLP):
+    def forward(self, x, residual=0):
+        return super().forward(x) + residual
+
+
+class TokensOnlyMLP(MLP):
+    def forward(self, x):
+        tokens, _ = x.shape
+        return super().forward(x).view(tokens, -1)
 
 
 class StackedExperts(nn.Module):
@@ -129,6 +142,62 @@ def test_casts_keep_scales_in_fp32(name):
     assert all(module.state_dict()[k].equal(v) for k, v in scales.items())
 
 
+@pytest.mark.parametrize("name", MODULES)
+def test_type_leaves_the_stored_bytes_alone(name):
+    module = MODULES[name]()
+    want = run(module)
+    assert run(module.type(BF16)).equal(want)
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_map_location_places_a_saved_module(device, name):
+    module = MODULES[name]()
+    for source, target in ((device, "cpu"), ("cpu", device)):
+        file = io.BytesIO()
+        torch.save(module.to(source), file)
+        file.seek(0)
+        loaded = torch.load(file, map_location=target, weights_only=False)
+        assert run(loaded, target).equal(run(module.to(target), target))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_state_may_hold_parameters(name):
+    source, target = MODULES[name](), MODULES[name]()
+    state = source.state_dict()
+    target.load_state_dict({k: nn.Parameter(x, x.is_floating_point()) for k, x in state.items()})
+    assert run(target).equal(run(source))
+
+
+def test_editing_a_sparse_state_changes_the_layer_only_when_loaded():
+    weight = torch.zeros(16, 64, dtype=BF16)
+    weight[:, :16] = randn("cpu", BF16, 16, 16)
+    layer = BlockSparseLinear(weight, 16)
+    before, state = run(layer), layer.state_dict()
+    state["weight_col_indices"] += 1
+    state["weight_values"] *= 2
+    assert run(copy.deepcopy(layer)).equal(before)
+    layer.load_state_dict(state)
+    assert run(layer).equal(run(BlockSparseLinear(2 * weight.roll(16, 1), 16)))
+
+
+def test_a_sparse_layer_with_no_inputs_gives_its_bias():
+    bias = randn("cpu", BF16, 8)
+    layer = BlockSparseLinear(torch.zeros(8, 0, dtype=BF16), 16, bias)
+    assert layer(torch.zeros(2, 3, 0, dtype=BF16)).equal(bias.expand(2, 3, 8))
+
+
+@pytest.mark.parametrize(
+    "convert", [NVFP4Linear.from_dense, lambda dense: BlockSparseLinear.from_dense(dense, 16)]
+)
+def test_from_dense_with_a_computed_weight(convert):
+    dense = nn.Linear(64, 32).to(BF16)
+    normed = parametrizations.weight_norm(copy.deepcopy(dense))
+    dense.weight.data = normed.weight.detach()
+    assert run(convert(normed)).equal(run(convert(dense)))
+    with pytest.raises(TypeError, match=r"linear\.weight .*prune\.remove"):
+        convert(prune.identity(dense, "weight"))
+
+
 def test_state_is_in_checkpoint_layout_and_only_the_prepack_is_held():
     weight = ref.random_nvfp4("cpu", 256, 256, global_scale=0.3)[0]
     layer = NVFP4Linear(weight)
@@ -143,6 +212,10 @@ def test_state_is_in_checkpoint_layout_and_only_the_prepack_is_held():
 
 def test_assigning_fills_a_module_on_the_meta_device():
     source, target = MODULES["mlp"](), MODULES["mlp"]().to("meta")
+    facts = [{k: (x.shape, x.dtype) for k, x in m.state_dict().items()} for m in (source, target)]
+    assert facts[0] == facts[1]
+    with pytest.raises(RuntimeError, match=r"up_proj\.weight is on meta; expected assign=True"):
+        target.load_state_dict(source.state_dict())
     target.load_state_dict(source.state_dict(), assign=True)
     assert run(target).equal(run(source))
 
@@ -161,6 +234,7 @@ def test_new_values_for_the_same_pattern_keep_the_plan():
         ("mlp", "up_proj.weight_scale_2", lambda x: x * ref.NAN, "up_proj.weight_scale_2 is nan"),
         ("mlp", "up_proj.weight", lambda x: x.float(), "up_proj.weight has type"),
         ("mlp", "up_proj.weight", None, "up_proj.weight is missing"),
+        ("mlp", "up_proj.weight", lambda x: x.tolist(), "up_proj.weight is of type list"),
         ("sparse", "weight_col_indices", lambda x: x + 9, "weight: col_indices"),
         ("sparse", "weight_values", lambda x: x[:, :8], "weight_values has shape"),
     ],
@@ -187,9 +261,17 @@ def test_bad_arguments():
         NVFP4Linear.from_dense(MLP())
     with pytest.raises(ValueError, match="top_k_index has shape"):
         MODULES["experts"]()(randn("cpu", BF16, 3, 64), torch.zeros(2, 1), torch.zeros(2, 1))
+    with pytest.raises(TypeError, match="top_k_index has type"):
+        MODULES["experts"]()(randn("cpu", BF16, 3, 64), *torch.rand(3, 2).topk(1))
+    with pytest.raises(TypeError, match="bias is of type bool"):
+        BlockSparseLinear(torch.ones(16, 16), 16, bias=True)
+    with pytest.raises(TypeError, match="dtype is 'half'"):
+        BlockSparseLinear(torch.ones(16, 16), 16, dtype="half")
+    with pytest.raises(TypeError, match="x is of type list"):
+        MODULES["sparse"]()([1.0] * 64)
     for name in MODULES:
         x = randn("cpu", BF16, 3, 64).requires_grad_()
-        routing = (torch.zeros(3, 1), torch.ones(3, 1)) if name == "experts" else ()
+        routing = (torch.zeros(3, 1).long(), torch.ones(3, 1)) if name == "experts" else ()
         with pytest.raises(NotImplementedError, match="requires a gradient"):
             MODULES[name]()(x, *routing)
 
@@ -212,3 +294,31 @@ def test_convert_fuses_only_what_the_dual_gemm_computes():
         convert_mlps(model, skip=["typo"])
     with pytest.raises(ValueError, match="no dense MLP"):
         convert_mlps(model.head)
+
+
+@pytest.mark.parametrize("kind", [ResidualMLP, TokensOnlyMLP])
+def test_convert_keeps_a_forward_that_is_called_another_way(kind):
+    model = nn.Sequential(kind())
+    assert convert_mlps(model) == ["0"]
+    assert type(model[0]) is kind and isinstance(model[0].up_proj, NVFP4Linear)
+
+
+@pytest.mark.parametrize("make", [MLP, lambda: StackedExperts([MLP()])])
+@pytest.mark.parametrize(
+    "target, error", [(torch.float64, TypeError), ("meta", NotImplementedError)]
+)
+def test_a_refused_conversion_changes_nothing(make, target, error):
+    model = nn.Sequential(StackedExperts([MLP()]), make().to(target), MLP())
+    before = list(model.modules())
+    with pytest.raises(error, match=r"1\.gate_"):
+        convert_mlps(model)
+    assert list(model.modules()) == before
+
+
+def test_convert_leaves_skipped_and_pruned_layers_dense():
+    model = nn.ModuleDict({"first": MLP(), "second": MLP()})
+    prune.identity(model.second.up_proj, "weight")
+    with pytest.raises(TypeError, match="skip is 'first'"):
+        convert_mlps(model, skip="first")
+    assert convert_mlps(model, skip=iter(["first"])) == ["second"]
+    assert type(model.first.up_proj) is type(model.second.up_proj) is nn.Linear

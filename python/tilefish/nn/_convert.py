@@ -1,12 +1,13 @@
 """Finding a model's MLPs, and putting NVFP4 modules in their place."""
 
+import inspect
 import warnings
 from collections.abc import Collection
 
 import torch
 from torch import nn
 
-from .._torch import require
+from .._torch import HALF_TYPES, backend_of, require
 from ._dense import PROJECTIONS, activation_of, is_linear, is_stacked_experts, linear_parts
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
 
@@ -30,7 +31,7 @@ def fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
         return None
     activation = activation_of(mlp)
     others = {name.partition(".")[0] for name, _ in mlp.named_parameters()} - {"down_proj"}
-    if activation is None or others:
+    if activation is None or others or len(inspect.signature(mlp.forward).parameters) != 1:
         return None
     # Small and large rows, since some models clamp.
     wave = torch.arange(gate.in_features, device=gate.packed.device).sin()
@@ -39,7 +40,7 @@ def fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
         plain = down(mlp.act_fn(gate(x)) * up(x))  # type: ignore[operator]
         try:
             own = mlp(x)
-        except TypeError:  # its forward takes more
+        except Exception:  # however it refuses the trial, it is not the plain formula
             return None
     same = isinstance(own, torch.Tensor) and own.equal(plain)
     return NVFP4GatedMLP(gate, up, down, activation) if same else None
@@ -65,6 +66,18 @@ def _fits(name: str, *input_sizes: int) -> bool:
     return not misfits
 
 
+def _check_weight(name: str, weight: torch.Tensor) -> None:
+    backend_of(name, weight.device)
+    if weight.dtype not in (*HALF_TYPES, torch.float32):
+        raise TypeError(f"{name} has type {weight.dtype}; expected float16, bfloat16 or float32")
+
+
+def _linears(name: str, mlp: nn.Module, skip: Collection[str]) -> list[str]:
+    """The model's names for the linear layers of its MLP `name`."""
+    children = (child for child, layer in mlp.named_children() if is_linear(layer))
+    return [full for child in children if (full := f"{name}.{child}".lstrip(".")) not in skip]
+
+
 def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
     """Quantises the MLPs inside `model` to NVFP4, in place, and returns their names.
 
@@ -77,12 +90,23 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
     """
     # Only names are kept, so that each dense weight is freed as soon as it is replaced.
     names = [name for name, _ in require("model", model, nn.Module).named_modules()]
-    if unknown := set(skip) - set(names):
+    if isinstance(skip, str):
+        raise TypeError(f"skip is {skip!r}; expected a collection of names")
+    skip = set(skip)
+    if unknown := skip - set(names):
         raise ValueError(f"skip has {min(unknown)!r}; expected names of the model's modules")
     kept = tuple(f"{name}." for name in skip)
     names = [name for name in names if not f"{name}.".startswith(kept)]
     stacked = [name for name in names if name and is_stacked_experts(model.get_submodule(name))]
     mlps = [name for name in names if _is_mlp(name, model.get_submodule(name))]
+
+    # A replaced weight is gone, so whatever the quantiser would refuse is found before the first.
+    for name in stacked:
+        for full, weight in model.get_submodule(name).named_parameters(name):
+            _check_weight(full, weight)
+    for name in mlps:
+        for full in _linears(name, model.get_submodule(name), skip):
+            _check_weight(f"{full}.weight", linear_parts(model.get_submodule(full))[0])
 
     converted = []
     for name in stacked:
@@ -91,10 +115,10 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
             converted.append(name)
     for name in reversed(mlps):  # inner ones first
         mlp = model.get_submodule(name)
-        for child in [child for child, layer in mlp.named_children() if is_linear(layer)]:
-            layer, full = mlp.get_submodule(child), f"{name}.{child}".lstrip(".")
-            if full not in skip and _fits(full, linear_parts(layer)[0].shape[1]):
-                replace(mlp, child, NVFP4Linear.from_dense(layer))
+        for full in _linears(name, mlp, skip):
+            layer = model.get_submodule(full)
+            if _fits(full, linear_parts(layer)[0].shape[1]):
+                replace(model, full, NVFP4Linear.from_dense(layer))
                 converted.append(name)
         if name and (gated := fused(mlp)):
             replace(model, name, gated)

@@ -9,8 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrize import is_parametrized
 
 from .._nvfp4_gemm import Activation
+from .._torch import require
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -20,9 +22,20 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def is_linear(module: object) -> bool:
+def is_linear(module: nn.Module) -> bool:
     """Subclasses of Linear may have their own forward, or a parent that reads their weight."""
-    return type(module) is nn.Linear or _is_conv1d(module)
+    return (type(module) is nn.Linear or _is_conv1d(module)) and not _set_by_hook(module)
+
+
+def _set_by_hook(linear: nn.Module) -> list[str]:
+    """The parts that a hook, such as pruning's, sets before each call. They may be stale."""
+    return [
+        name
+        for name in ("weight", "bias")
+        if not (
+            isinstance(getattr(linear, name), nn.Parameter | None) or is_parametrized(linear, name)
+        )
+    ]
 
 
 def _is_conv1d(module: object) -> bool:
@@ -33,15 +46,20 @@ def linear_parts(linear: nn.Module) -> tuple[Tensor, Tensor | None]:
     """The weight [out, in] and bias of a Linear, or of GPT-2's Conv1D, which is transposed."""
     if not (isinstance(linear, nn.Linear) or _is_conv1d(linear)):
         raise TypeError(f"linear is of type {type(linear).__name__}; expected Linear or Conv1D")
-    weight = linear.get_parameter("weight").detach()
-    bias = None if linear.bias is None else linear.get_parameter("bias").detach()
+    if hooked := _set_by_hook(linear):
+        raise TypeError(
+            f"linear.{hooked[0]} is not a Parameter; if it is pruned, call "
+            "torch.nn.utils.prune.remove first"
+        )
+    weight = require("linear.weight", linear.weight, Tensor).detach()
+    bias = None if linear.bias is None else require("linear.bias", linear.bias, Tensor).detach()
     return weight.T if _is_conv1d(linear) else weight, bias
 
 
 def frozen_bias(bias: Tensor | None, rows: int, device: torch.device) -> nn.Parameter | None:
     if bias is None:
         return None
-    if bias.shape != (rows,):
+    if require("bias", bias, Tensor).shape != (rows,):
         raise ValueError(f"bias has shape {list(bias.shape)}; expected [{rows}]")
     return nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)
 

@@ -3,13 +3,14 @@
 A module holds its weights only as a prepack. Its state dict has ModelOpt's names and layout.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._checkpoint import MODELOPT, checked_matrix
-from .._nvfp4 import _PREPACKED, NVFP4, quantize_nvfp4
+from .._nvfp4 import _PLAIN, _PREPACKED, NVFP4, quantize_nvfp4
 from .._nvfp4_gemm import _ACTIVATIONS, Activation, nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
 from .._torch import choose, require
 from ._dense import PROJECTIONS, frozen_bias, is_stacked_experts, linear_parts, required_activation
@@ -64,11 +65,24 @@ class NVFP4Weight(Stored):
         scale = self.global_scale_bits.view(torch.float32)
         return NVFP4.__new__(NVFP4)._assign(_PREPACKED, self.weight_shape, self.packed, None, scale)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keeping_bytes(x: Tensor) -> Tensor:
+            """Module.type() casts integers too, which would destroy the weight."""
+            result = fn(x)
+            is_cast = not x.is_floating_point() and result.dtype != x.dtype
+            return x.to(result.device) if is_cast else result
+
+        return super()._apply(keeping_bytes, recurse)  # type: ignore[no-untyped-call]
+
     def _stored_names(self, prefix: str) -> tuple[str, ...]:
         return MODELOPT.names(prefix)
 
     def _export(self) -> tuple[Tensor, ...]:
-        plain = self.matrix.unpack()
+        held = self.matrix
+        if self.packed.is_meta:
+            plain = NVFP4._empty(_PLAIN, held.shape, held.device, held.global_scale)
+        else:
+            plain = held.unpack()
         assert plain.scales is not None
         global_scale = _global_scales(plain).reshape(self.weight_shape[:-2])
         return plain.data, plain.scales.view(torch.float8_e4m3fn), global_scale
@@ -82,6 +96,8 @@ class NVFP4Weight(Stored):
             )
         if assign:
             self._hold(weight)
+        elif self.packed.is_meta:
+            raise ValueError(f"{prefix}weight is on meta; expected assign=True or to_empty() first")
         else:  # in place, so that a captured graph sees the new values
             self.packed.copy_(weight.to(self.packed.device).prepack().data)
             self.global_scale_bits.copy_(_global_scales(weight).view(torch.int32))
@@ -229,6 +245,8 @@ class NVFP4Experts(nn.Module):
                 f"top_k_index has shape {list(top_k_index.shape)} and top_k_weights "
                 f"{list(top_k_weights.shape)}; expected both to be {list(leading)} and then k"
             )
+        if top_k_index.is_floating_point():  # topk() returns the weights first
+            raise TypeError(f"top_k_index has type {top_k_index.dtype}; expected integers")
         count = self.num_experts
         chosen = top_k_index.flatten().long()
         chosen, order = chosen.masked_fill(chosen < 0, count).sort(stable=True)

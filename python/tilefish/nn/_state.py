@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._torch import require
+
 
 class Stored(nn.Module):
     """Adds the tensors of `_export` to `state_dict`, and hands them to `_import` on loading."""
@@ -38,7 +40,8 @@ class Stored(nn.Module):
         if not missing:
             assign = local_metadata.get("assign_to_params_buffers", False)
             try:
-                self._import(prefix, [state_dict[name] for name in names], assign)
+                tensors = [require(name, state_dict[name], Tensor).detach() for name in names]
+                self._import(prefix, tensors, assign)
             except (TypeError, ValueError) as error:
                 error_msgs.append(str(error))
         elif len(missing) < len(names):
