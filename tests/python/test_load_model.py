@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -192,3 +193,18 @@ def test_documented_examples(device, monkeypatch):
     choice = '"cuda" if torch.cuda.is_available() else "cpu"'
     assert choice in code
     exec(code.replace(choice, repr(device)), {})
+
+
+def test_loading_leaves_other_threads_modules_alone(tmp_path):
+    export(small_model("llama"), tmp_path)
+    built = []
+
+    class Meanwhile:
+        @staticmethod
+        def from_config(config, **options):
+            with ThreadPoolExecutor(1) as pool:
+                built.append(pool.submit(torch.nn.Linear, 4, 4).result())
+            return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+    load_model(tmp_path, auto_class=Meanwhile, progress=False)
+    assert not built[0].weight.is_meta

@@ -5,6 +5,7 @@ their prepack without being decoded.
 """
 
 import os
+import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers.utils import logging
 
 from .._checkpoint import Checkpoint
 from .._nvfp4 import NVFP4
+from .._torch import HALF_TYPES
 from ..nn import NVFP4Experts, NVFP4Linear
 from ..nn._convert import fused, replace
 from ..nn._dense import (
@@ -33,10 +35,6 @@ from ._attention import NAME
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-
 def _skeleton(folder: Path, auto_class: Any, dtype: torch.dtype | None, attention: str) -> Any:
     """The model without weights. Buffers that no checkpoint holds, such as RoPE's, are real."""
     config = AutoConfig.from_pretrained(folder)
@@ -44,9 +42,17 @@ def _skeleton(folder: Path, auto_class: Any, dtype: torch.dtype | None, attentio
         del config.quantization_config
     if dtype is None:
         dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    if dtype not in (torch.float16, torch.bfloat16):
+    if dtype not in HALF_TYPES:
         raise TypeError(f"dtype is {dtype}; expected float16 or bfloat16")
-    with register_module_parameter_registration_hook(_to_meta):
+    builder = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        # The hook is the whole process's, and other threads' modules must keep their weights.
+        if parameter.is_meta or threading.get_ident() != builder:
+            return None
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):
         model = auto_class.from_config(config, dtype=dtype, attn_implementation=attention)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
