@@ -38,7 +38,8 @@ typedef struct {
     void (*draw)(void *params, Size size, Rng *rng);
     void (*draw_choice)(Text *variant, Rng *rng); /* optional: appends one for a CUDA variant */
 
-    const char *(*describe)(Job *job);                  /* NULL, or why the flags make no case */
+    void (*settle)(void *params);      /* optional: sets the parameters that other flags imply */
+    const char *(*describe)(Job *job); /* NULL, or why the flags make no case */
     tlf_status (*query)(Job *job, tlf_call_info *info); /* optional */
     void (*fill)(Job *job);                             /* also counts the work */
     void (*expect)(Job *job);

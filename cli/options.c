@@ -69,6 +69,7 @@ static int parse_and_run(const Command *command, Words words, Request *request) 
             return EXIT_USAGE;
     }
     request->chosen.seed = (uint64_t)request->options.seed;
+    case_settle(&request->chosen);
     return command->run(request);
 }
 

@@ -41,7 +41,13 @@ Case case_from_flags(const Operator *op, const char *flags, uint64_t seed) {
         if (params_parse(op->params, c.params, &words) != PARSE_TAKEN)
             fatal(EXIT_USAGE, "the built-in case '%s %s' is malformed", op->name, flags);
     }
+    case_settle(&c);
     return c;
+}
+
+void case_settle(Case *c) {
+    if (c->op && c->op->settle)
+        c->op->settle(c->params);
 }
 
 void case_destroy(Case *c) {

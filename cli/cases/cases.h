@@ -42,6 +42,7 @@ const Operator *find_operator(const char *name);
 /* With default parameters. */
 Case case_create(const Operator *op, uint64_t seed);
 Case case_from_flags(const Operator *op, const char *flags, uint64_t seed);
+void case_settle(Case *c); /* after its flags are read */
 void case_destroy(Case *c);
 /* Appends the operator's name and its flags. */
 void case_format(const Case *c, Text *text);

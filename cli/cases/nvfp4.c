@@ -43,32 +43,39 @@ enum { SHARED_NONE, SHARED_A, SHARED_B };
 enum { ENDS_EQUAL, ENDS_RANDOM, ENDS_SHORT, ENDS_BAD };
 
 typedef struct {
-    int64_t m, groups, *listed_ends;
+    int64_t *listed_ends;
     Array *a, *out, *bias, *ends;
     Fp4Matrix a_nvfp4, b, b2;
 } Nvfp4State;
 
-static bool parse_group_rows(Job *job) {
-    const Nvfp4Params *p = job->params;
-    Nvfp4State *s = job->state;
-    s->listed_ends = job_allocate(job, sizeof p->group_rows / 2, sizeof *s->listed_ends);
-    s->m = s->groups = 0;
+/* Sets m and groups from --group-rows, and the running totals too if `ends` is not NULL. */
+static bool read_group_rows(Nvfp4Params *p, int64_t *ends) {
+    p->m = p->groups = 0;
     for (const char *next = p->group_rows;;) {
         char *end;
         int64_t rows = strtoll(next, &end, 10);
-        if (end == next || (*end && *end != ',') || rows < 0 || rows > MAX_SIZE - s->m)
+        if (end == next || (*end && *end != ',') || rows < 0 || rows > MAX_SIZE - p->m)
             return false;
-        s->listed_ends[s->groups++] = s->m += rows;
+        p->m += rows;
+        if (ends)
+            ends[p->groups] = p->m;
+        p->groups++;
         if (!*end)
             return true;
         next = end + 1;
     }
 }
 
+/* describe() reports a list that is malformed. */
+static void settle(void *values) {
+    Nvfp4Params *p = values;
+    if (p->group_rows[0])
+        read_group_rows(p, NULL);
+}
+
 static const char *describe_operand(Job *job, Fp4Matrix *x, int64_t count, int64_t rows,
                                     int64_t layout, double global_value) {
     const Nvfp4Params *p = job->params;
-    const Nvfp4State *s = job->state;
     *x = (Fp4Matrix){.count = count,
                      .rows = rows,
                      .k = p->k,
@@ -76,7 +83,7 @@ static const char *describe_operand(Job *job, Fp4Matrix *x, int64_t count, int64
                      .pad = p->pad,
                      .shift = p->shift,
                      .global = p->global,
-                     .global_count = s->groups ? s->groups : count,
+                     .global_count = p->groups ? p->groups : count,
                      .global_value = global_value};
     return fp4_describe(job, x, ROLE_INPUT);
 }
@@ -97,41 +104,43 @@ static const char *describe_operands(Job *job, int dtype) {
     const Nvfp4Params *p = job->params;
     Nvfp4State *s = job->state;
     int64_t a_count = p->shared == SHARED_A ? 0 : p->batch;
-    int64_t b_count = s->groups ? s->groups : p->shared == SHARED_B ? 0 : p->batch;
+    int64_t b_count = p->groups ? p->groups : p->shared == SHARED_B ? 0 : p->batch;
     bool swaps = p->mixed_layouts && p->layout != TLF_NVFP4_PREPACKED_V1;
     const char *problem = describe_operand(job, &s->b, b_count, p->n, p->layout, p->global_b);
     if (!problem && p->gated)
         problem = describe_operand(job, &s->b2, b_count, p->n, p->layout ^ swaps, p->global_b2);
     if (!problem && p->dtype == A_NVFP4)
-        problem = describe_operand(job, &s->a_nvfp4, a_count, s->m, p->a_layout, p->global_a);
+        problem = describe_operand(job, &s->a_nvfp4, a_count, p->m, p->a_layout, p->global_a);
     if (p->dtype != A_NVFP4)
-        s->a = matrix_array(job, "a", ROLE_INPUT, dtype, a_count, s->m, p->k);
+        s->a = matrix_array(job, "a", ROLE_INPUT, dtype, a_count, p->m, p->k);
     return problem;
 }
 
 static const char *describe(Job *job) {
     const Nvfp4Params *p = job->params;
     Nvfp4State *s = job->state;
-    s->m = p->m;
-    s->groups = p->groups;
-    if (p->group_rows[0] && !parse_group_rows(job))
-        return "--group-rows must be row counts with commas between them, such as 80,0,176";
-    if (s->groups && p->batch)
+    if (p->group_rows[0]) {
+        Nvfp4Params copy = *p;
+        s->listed_ends = job_allocate(job, sizeof p->group_rows / 2, sizeof *s->listed_ends);
+        if (!read_group_rows(&copy, s->listed_ends))
+            return "--group-rows must be row counts with commas between them, such as 80,0,176";
+    }
+    if (p->groups && p->batch)
         return "a grouped case takes no --batch";
     if (p->k % 16)
         job->refusal = "multiple of 16";
 
     int dtype = p->dtype == A_NVFP4 ? TLF_F16 : listed_dtype(p->dtype);
     s->out = matrix_array(job, "out", ROLE_OUTPUT, p->out_dtype ? (int)p->out_dtype : dtype,
-                          p->batch, s->m, p->n);
+                          p->batch, p->m, p->n);
     if (p->bias) {
-        int64_t count = p->bias_each ? max64(p->batch, s->groups) : 0;
+        int64_t count = p->bias_each ? max64(p->batch, p->groups) : 0;
         tlf_tensor view = view_layout((int)p->bias, NULL, p->pad, SHAPE(max64(count, 1), p->n));
         s->bias = job_array(job, "bias", ROLE_INPUT, view, p->shift);
         s->bias->squeezed = !count;
     }
-    if (s->groups)
-        s->ends = job_array(job, "ends", ROLE_INPUT, DENSE(TLF_I32, s->groups), 1);
+    if (p->groups)
+        s->ends = job_array(job, "ends", ROLE_INPUT, DENSE(TLF_I32, p->groups), 1);
     return describe_operands(job, dtype);
 }
 
@@ -153,18 +162,18 @@ static tlf_nvfp4_gemm_args make_args(const Job *job, int set) {
 static void fill_ends(Job *job) {
     const Nvfp4Params *p = job->params;
     const Nvfp4State *s = job->state;
-    double *totals = job_allocate(job, s->groups, sizeof *totals), total = 0;
-    for (int64_t g = 0; g < s->groups; g++) {
+    double *totals = job_allocate(job, p->groups, sizeof *totals), total = 0;
+    for (int64_t g = 0; g < p->groups; g++) {
         bool empty = p->ends != ENDS_EQUAL && rng_chance(&job->rng, 0.25);
         totals[g] = total += p->ends == ENDS_EQUAL ? 1 : empty ? 0 : pow(rng_unit(&job->rng), 2);
     }
-    double rows = (double)(p->ends == ENDS_SHORT ? s->m * 2 / 3 : s->m);
-    for (int64_t g = 0; g < s->groups; g++) {
+    double rows = (double)(p->ends == ENDS_SHORT ? p->m * 2 / 3 : p->m);
+    for (int64_t g = 0; g < p->groups; g++) {
         double end = s->listed_ends ? (double)s->listed_ends[g]
                                     : round(total > 0 ? rows * totals[g] / total : rows);
         if (p->ends == ENDS_BAD && g % 3 == 1)
             end = RNG_PICK(&job->rng, -1, INT32_MIN, floor(end / 2));
-        if (p->ends == ENDS_BAD && g == s->groups - 1 - s->groups / 5)
+        if (p->ends == ENDS_BAD && g == p->groups - 1 - p->groups / 5)
             end = RNG_PICK(&job->rng, rows + 1, INT32_MAX);
         SET(&s->ends->host, end, g);
     }
@@ -193,15 +202,15 @@ static void fill_dense_a(Job *job, tlf_tensor a, int64_t data) {
 static void count_work(Job *job) {
     const Nvfp4Params *p = job->params;
     const Nvfp4State *s = job->state;
-    double rows = (double)(max64(p->batch, 1) * s->m), matrices = (double)max64(s->b.count, 1);
-    if (s->groups) {
-        Range *groups = job_allocate(job, s->groups, sizeof *groups);
-        nvfp4_group_rows(&s->ends->host, s->m, groups);
-        rows = (double)groups[s->groups - 1].end;
-        for (int64_t g = 0; g < s->groups; g++)
+    double rows = (double)(max64(p->batch, 1) * p->m), matrices = (double)max64(s->b.count, 1);
+    if (p->groups) {
+        Range *groups = job_allocate(job, p->groups, sizeof *groups);
+        nvfp4_group_rows(&s->ends->host, p->m, groups);
+        rows = (double)groups[p->groups - 1].end;
+        for (int64_t g = 0; g < p->groups; g++)
             matrices -= groups[g].begin == groups[g].end;
     }
-    double products = p->gated ? 2 : 1, a_rows = p->shared == SHARED_A ? (double)s->m : rows;
+    double products = p->gated ? 2 : 1, a_rows = p->shared == SHARED_A ? (double)p->m : rows;
     job->flops = 2 * products * rows * (double)p->n * (double)p->k;
     job->bytes_read = products * matrices * fp4_bytes_per_matrix(&s->b) +
                       a_rows * (double)p->k * (s->a ? 2 : 9.0 / 16);
@@ -229,7 +238,7 @@ static void fill(Job *job) {
 static void expect(Job *job) {
     const Nvfp4Params *p = job->params;
     const Nvfp4State *s = job->state;
-    int64_t count, total = max64(p->batch, 1) * s->m;
+    int64_t count, total = max64(p->batch, 1) * p->m;
     double row_cost = (double)p->n * (double)(p->k + 200) * (p->gated ? 2 : 1);
     const int64_t *rows = job_sample_rows(job, total, row_cost, &count);
     Expectation *e = job_expect(job, s->out, count, p->n);
@@ -374,6 +383,7 @@ const Operator nvfp4_operator = {
     .tiny = tiny,
     .draw = draw,
     .draw_choice = draw_choice,
+    .settle = settle,
     .describe = describe,
     .query = query,
     .fill = fill,

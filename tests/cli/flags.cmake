@@ -49,6 +49,9 @@ expect("bench bsr --m 64 --k 64 --n 8 --block 16 --sparsity 0.75 ${quick} --json
 expect_json(16384 flops)
 expect("bench nvfp4 --m 2 --n 32 --k 64 --variant cpu_generic;auto ${quick}" 0
        "\n  cpu_generic .* ok\n  auto: .* ok\n")
+expect("bench nvfp4 --group-rows 3,0,4 --m 9 --n 32 --k 64 ${quick} --json" 0 "nvfp4 --m 7 --n 32")
+expect_json(7 case m)
+expect_json(3 case groups)
 
 file(WRITE cli_cases.txt "# comment\r\ntilefish bench quantize --rows 8 --k 32\r\n\nbsr --frob\n"
      "merge --seq-q '3'")
