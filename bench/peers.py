@@ -1,7 +1,8 @@
 """Races Tilefish against its peers, verifies what it timed, and writes one record per device.
 
 Suites that run separately on one device and commit add up in the output folder's record.
---merge joins records from several folders likewise.
+--merge joins records from several folders likewise. A record of another commit is kept, and the run
+refused, unless --replace is given.
 """
 
 import argparse
@@ -35,6 +36,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--match", type=_pattern, default="", metavar="REGEX", help="run only these shapes")
     add("--output", type=Path, default=Path(__file__).parent / "results", metavar="DIR",
         help="where records go (default: bench/results)")
+    add("--replace", action="store_true",
+        help="discard a record in --output that is of another commit or other versions")
     add("--tilefish", type=Path, metavar="PATH", help="run this command's check; keep the verdict")
     add("--commit", help="the commit to record (default: from git, marked if dirty)")
     add("--rounds", type=_at_least_one, default=5, help="samples for each median (default: 5)")
@@ -51,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def merge_files(paths: list[Path], folder: Path) -> None:
+def merge_files(paths: list[Path], folder: Path, replace: bool) -> None:
     merged = None
     for path in paths:
         try:
@@ -59,13 +62,13 @@ def merge_files(paths: list[Path], folder: Path) -> None:
         except (OSError, ValueError) as error:
             sys.exit(f"cannot merge {path}: {error}")
     if merged:
-        print(record.save(merged, folder))
+        print(record.save(record.continued(merged, folder, replace), folder))
 
 
 def main() -> int:
     arguments = parse_arguments()
     if arguments.merge:
-        merge_files(arguments.merge, arguments.output)
+        merge_files(arguments.merge, arguments.output, arguments.replace)
         return 0
     os.environ["TILEFISH_LOG"] = "1"  # it is how the library tells which variant it chose
     from race import runner  # PyTorch takes seconds to load, and only a race needs it

@@ -157,6 +157,19 @@ def load(path: Path) -> Record:
     return record
 
 
+def continued(record: Record, folder: Path, replace: bool) -> Record:
+    """`record` added to the folder's own of that device. One that differs needs `replace`."""
+    path = path_of(record, folder)
+    try:
+        return merge(load(path), record) if path.exists() else record
+    except (ValueError, KeyError, TypeError) as error:
+        if replace:
+            return record
+        raise SystemExit(
+            f"cannot add to {path}: {error}. Give --replace to lose it, or another --output"
+        ) from None
+
+
 def save(record: Record, folder: Path) -> Path:
     """Writes the record atomically, so that a run that is cut short leaves a readable one."""
     lists = {"groups": summarize(record["rows"]), "rows": record["rows"]}
@@ -175,6 +188,13 @@ def title(row: Row) -> str:
     return f"{row['shape']}; {row['form']}" if row.get("form") else str(row["shape"])
 
 
+def ratio_text(value: float, *targets: float) -> str:
+    """Two decimals, or more where two would round a loss or a missed target up to it."""
+    unmet = [target for target in (1, *targets) if value < target]
+    digits = next((n for n in (2, 3) if all(round(value, n) < target for target in unmet)), 4)
+    return f"{value:.{digits}f}x"
+
+
 def value_text(goal: Row) -> str:
     """As in "1.25x cuDNN" or "640 TFLOP/s"."""
     against = goal["against"]
@@ -183,7 +203,8 @@ def value_text(goal: Row) -> str:
         return f"{rivals}: not measured"
     if against == [THROUGHPUT]:
         return f"{goal['value']:.0f} {THROUGHPUT}"
-    return f"{goal['value']:.2f}x {rivals}"
+    targets = (goal[name] for name in ("bar", "aim") if name in goal)
+    return f"{ratio_text(goal['value'], *targets)} {rivals}"
 
 
 def target_text(goal: Row) -> str:

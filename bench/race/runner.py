@@ -79,11 +79,7 @@ class Runner:
             current["device"] += ", portable kernels"
         path = record.path_of(current, arguments.output)
         print(f"{current['device']}, commit {current['commit']}: {path}")
-        if path.exists():
-            try:
-                current = record.merge(record.load(path), current)
-            except ValueError as error:
-                print(f"starting that record anew: {error}")
+        current = record.continued(current, arguments.output, arguments.replace)
         if arguments.tilefish and not (arguments.resume and current["check"]):
             current["check"] = machine.check_verdict(arguments.tilefish, device.type)
             self._wrong |= current["check"]["verdict"] != "passed"

@@ -5,11 +5,11 @@ import re
 from functools import partial
 
 import pytest
-import report
 import torch
 from race import attention, eager, end_to_end, record, stack
 from race.contest import Options
 from race.record import OURS, Goal
+from render.races import speed_table
 
 SMALL = stack.Sizes(layers=4, hidden=256, inner=768, heads=4, kv_heads=2)
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def test_fused_glue_matches_plain():
 def test_bytes_are_reported():
     (row,) = end_to_end.weigh(SMALL, Options(CPU))
     assert not record.is_wrong(row)
-    assert "0.28x bf16's bytes (bar 0.3 met)" in report.speed_table([row | {"shape": "memory"}])
+    assert "0.28x bf16's bytes (bar 0.3 met)" in speed_table([row | {"shape": "memory"}])
 
 
 def test_eager_calls():

@@ -7,11 +7,11 @@ import sys
 from functools import partial
 
 import pytest
-import report
 import torch
 from race import accuracy, attention, bsr, bsr_peers, cpu, nvfp4, record, runner
 from race.contest import Contender, Entry, Expected, Options, race
 from race.record import OURS, Goal
+from render.headlines import HEADLINES
 
 FORMS = {nvfp4.FP16: (nvfp4.CUBLAS, None), nvfp4.RAW: (nvfp4.CUBLAS, None)}
 FORMS[nvfp4.BF16] = nvfp4.NEAR_FP16
@@ -106,7 +106,7 @@ def test_suites_agree_with_the_record_and_the_report():
     shapes = {suite: [job.shape for job in jobs()] for suite, jobs in runner.JOBS.items()}
     assert all(len(set(names)) == len(names) for names in shapes.values())
     assert len(shapes["attention-sweep"]) == record.SWEEP.size
-    for _, source in report.HEADLINES:
+    for _, source in HEADLINES:
         assert source in record.GROUPS or source[1].split("; ")[0] in shapes[source[0]]
 
 
@@ -118,6 +118,13 @@ def test_separate_runs_add_up(script, tmp_path):
         assert "tilefish:" not in done.stderr
     rows = record.load(tmp_path / "cpu.json")["rows"]
     assert len(rows) == 2 and all(row["variant"] for row in rows)
+
+    flags += ["--match", "M 1,", "--commit", "def"]
+    done = script("bench/peers.py", *flags)
+    assert done.returncode == 1 and "commit is 'def'; expected 'abc'" in done.stderr
+    assert record.load(tmp_path / "cpu.json")["rows"] == rows
+    assert script("bench/peers.py", *flags, "--replace").returncode == 0
+    assert len(record.load(tmp_path / "cpu.json")["rows"]) == 1
 
 
 FAULTY_SUITE = """

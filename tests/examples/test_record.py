@@ -3,11 +3,11 @@
 import json
 from xml.etree import ElementTree
 
-import chart
 import pytest
 import report
 from race import record
 from race.record import OURS, THROUGHPUT, Goal
+from render import chart, races
 
 
 def row(shape, ours=10.0, peer=20.0, suite="attention-decode", **more):
@@ -84,6 +84,37 @@ def test_merge_needs_one_device_and_commit(script, tmp_path, change):
         assert not (tmp_path / "both").exists()
     else:
         assert record.load(tmp_path / "both/some-gpu.json")["rows"] == [row("x"), row("y")]
+
+
+@pytest.mark.parametrize("kept", ["same commit", "another commit", "damaged"])
+def test_merge_loses_no_record_unasked(script, tmp_path, kept):
+    commit = "abc" if kept == "same commit" else "def"
+    path = record.save(results(row("old"), commit=commit), tmp_path / "out")
+    if kept == "damaged":
+        path.write_text(path.read_text()[:-9])
+    before = path.read_text()
+    flags = ["--merge", record.save(results(row("new")), tmp_path), "--output", path.parent]
+    done = script("bench/peers.py", *flags)
+    if kept == "same commit":
+        assert record.load(path)["rows"] == [row("old"), row("new")]
+        return
+    assert done.returncode == 1 and "--replace" in done.stderr and path.read_text() == before
+    assert script("bench/peers.py", *flags, "--replace").returncode == 0
+    assert record.load(path)["rows"] == [row("new")]
+
+
+@pytest.mark.parametrize(
+    ("value", "targets", "text"),
+    [(2.397, [2.4], "2.397x"), (0.9995, [], "0.9995x"), (2.404, [2.4, 3], "2.40x")],
+)
+def test_a_miss_is_not_printed_as_its_target(value, targets, text):
+    assert record.ratio_text(value, *targets) == text
+
+
+def test_missed_bars_are_listed():
+    text = races.misses([row("fast"), row("slow", peer=14.0)])
+    assert text.startswith("1 of 2 bars are met.") and "fast" not in text
+    assert "| slow | 1.40x cuDNN (bar 1.5 missed, aim 3 missed) |" in text
 
 
 @pytest.fixture

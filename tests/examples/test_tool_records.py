@@ -3,14 +3,14 @@
 import json
 
 import pytest
-import report
+from render import tools
 
 COMMON = {"device_name": "Some GPU", "version": "0.1.0", "operator": "bsr", "flags": "bsr --m 8"}
 
 
 def render(path, *rows):
     path.write_text("".join(json.dumps(COMMON | row) + "\n" for row in rows))
-    return "\n".join(report.tool_sections(path))
+    return "\n".join(tools.tool_sections(path))
 
 
 def tuned(file, untuned_us):
@@ -28,7 +28,7 @@ def test_each_list_has_its_own_bar(tmp_path):
 
 @pytest.mark.parametrize(("tensor", "verdict"), [(50.1, "met"), (50, "missed"), (None, "missed")])
 def test_the_longest_kernel_meets_the_tensor_bar(tmp_path, tensor, verdict):
-    short = dict.fromkeys(report.PROFILE_LABELS, 99) | {"name": "short"}
+    short = dict.fromkeys(tools.PROFILE_LABELS, 99) | {"name": "short"}
     long = short | {"name": "long", "duration_us": 300, "tensor_pct": tensor}
     times = {"variant": "v", "bench_us": 400, "profiler_us": 399, "agree": True}
     text = render(tmp_path / "gpu-profile.jsonl", times | {"kernels": [short, long]})

@@ -1,0 +1,1 @@
+"""The records as Markdown and SVG, for bench/report.py."""
