@@ -341,12 +341,11 @@ tlf_exec read_exec(call *c, PyObject *variant) {
     return exec;
 }
 
-/* A launch is too short to repay giving up the interpreter lock. */
-static tlf_status run_once(const call *c, const entry *op, const void *args) {
-    PyThreadState *thread = c->backend == TLF_CPU || op->blocks ? PyEval_SaveThread() : NULL;
+/* Even a launch may wait: for room in its stream, or for the driver to load or compile a kernel. */
+static tlf_status run_once(const entry *op, const void *args) {
+    PyThreadState *thread = PyEval_SaveThread();
     tlf_status status = op->run(args);
-    if (thread)
-        PyEval_RestoreThread(thread);
+    PyEval_RestoreThread(thread);
     return status;
 }
 
@@ -366,7 +365,7 @@ static bool attach_workspace(call *c, tlf_exec *exec, size_t bytes) {
 /* Many calls need no workspace, and a refused call writes nothing. So try without one, and query
  * only after a refusal. */
 static bool run_with_workspace(call *c, const entry *op, const void *args, tlf_exec *exec) {
-    tlf_status status = run_once(c, op, args);
+    tlf_status status = run_once(op, args);
     if (status == TLF_OK)
         return true;
     char refusal[512];
@@ -377,7 +376,7 @@ static bool run_with_workspace(call *c, const entry *op, const void *args, tlf_e
         return raise_status(status, refusal);
     if (!attach_workspace(c, exec, info.workspace_bytes))
         return false;
-    status = run_once(c, op, args);
+    status = run_once(op, args);
     return status == TLF_OK || raise_status(status, tlf_last_error());
 }
 

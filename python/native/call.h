@@ -53,7 +53,6 @@ tlf_exec read_exec(call *c, PyObject *variant);
 typedef struct entry {
     tlf_status (*run)(const void *args);
     tlf_status (*query)(const void *args, tlf_call_info *info); /* NULL: needs no workspace */
-    bool blocks; /* it waits for the device, so other threads should run meanwhile */
 } entry;
 
 /* Runs `op` on `args`, of which `exec` is a field, and ends the call. Returns None or NULL. */

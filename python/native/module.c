@@ -280,7 +280,7 @@ static PyObject *make_plan(call *c, tlf_status (*run)(const void *), void *reque
         PyErr_NoMemory();
         c->failed = true;
     }
-    PyObject *done = call_run(c, &(entry){.run = run, .blocks = true}, request, exec);
+    PyObject *done = call_run(c, &(entry){.run = run}, request, exec);
     if (!done)
         Py_CLEAR(capsule);
     Py_XDECREF(done);
