@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,6 +70,16 @@ def test_store_and_reload_on_another_device(device, layout, global_scale, tmp_pa
     for twin in (loaded, unpickled, pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
         assert twin.layout == x.layout
         assert torch.equal(twin.to(device).dequantize().double().cpu(), values)
+
+
+def test_a_pickle_of_version_1_still_opens():
+    """The file must never be made anew. It also pins the class's module and the state's keys."""
+    with torch.serialization.safe_globals([NVFP4]):
+        stored = torch.load(Path(__file__).with_name("prepacked_v1.pt"), weights_only=True)
+    plain = stored.unpack()
+    assert stored.layout == "prepacked_v1" and float(stored.global_scale) == 0.5
+    assert plain.data.flatten().tolist() == [37 * i % 256 for i in range(64)]
+    assert plain.scales.view(torch.uint8).tolist() == [[52, 53], [54, 55], [56, 57], [58, 59]]
 
 
 def test_a_parameter_as_global_scale_is_copied_by_value():
