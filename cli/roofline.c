@@ -44,9 +44,14 @@ static double multiply_adds(void) {
     return multiply_adds_128();
 }
 
+/* A trial takes about a millisecond, and a busy machine can spoil many in a row. */
+static bool wants_trial(int trial, double began) {
+    return trial < TRIALS || now_seconds() - began < 0.2;
+}
+
 static double measure_flops(void) {
-    double best = 0;
-    for (int trial = 0; trial < TRIALS; trial++) {
+    double best = 0, began = now_seconds();
+    for (int trial = 0; wants_trial(trial, began); trial++) {
         double flops = 0, start = now_seconds();
 #pragma omp parallel reduction(+ : flops)
         flops += multiply_adds();
@@ -61,8 +66,8 @@ static double measure_bandwidth(void) {
 #pragma omp parallel for
     for (int64_t i = 0; i < WORDS; i += LINE)
         words[i] = (uint64_t)i;
-    double best = 0;
-    for (int trial = 0; trial < TRIALS; trial++) {
+    double best = 0, began = now_seconds();
+    for (int trial = 0; wants_trial(trial, began); trial++) {
         uint64_t sum = 0;
         double start = now_seconds();
 #pragma omp parallel for reduction(+ : sum)
