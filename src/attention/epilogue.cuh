@@ -92,7 +92,8 @@ DEVICE void store_tile(const Params &p, const Tile &t, int row, const Softmax &s
 }
 
 // The on-chip merge runs warp to warp: warp w of every block holds the same 16 rows, as 8 pairs
-// (g, g + 8). Each block finishes 8 / cluster of the pairs, and the others send it theirs.
+// (g, g + 8). Each block finishes 8 / cluster of the pairs, and the others send it theirs. A block
+// stores its own directly, since the cluster's network is slow even from a block to itself.
 // An inbox is [column group j, then the totals][sender, pair][q] of 16 bytes.
 struct Inbox {
     uint32_t address, barrier;
@@ -107,13 +108,22 @@ DEVICE void send_rows(const Params &p, const Tile &t, int row, const Softmax &so
                       const float (&o)[COUNT], Inbox inbox) {
     int pairs = 8 >> (__ffs(p.cluster) - 1), g = lane_index() / 4;
     int owner = g * p.cluster / 8, slot = t.split * pairs + (g & (pairs - 1));
-    uint32_t to = in_block(owner, inbox.at(0, slot)), barrier = in_block(owner, inbox.barrier);
-#pragma unroll
-    for (int j = 0; j < COUNT / 4; j++)
-        send_floats(to + 512 * j, {o[4 * j], o[4 * j + 1], o[4 * j + 2], o[4 * j + 3]}, barrier);
     RowTotal upper = total_of<GENERAL>(p, t, softmax, 0, RowPlace(p, t, row).head);
     RowTotal lower = total_of<GENERAL>(p, t, softmax, 1, RowPlace(p, t, row + 8).head);
-    send_floats(to + 128 * COUNT, {upper.lse, upper.inverse, lower.lse, lower.inverse}, barrier);
+    auto put_all = [&](uint32_t to, auto put) {
+#pragma unroll
+        for (int j = 0; j < COUNT / 4; j++)
+            put(to + 512 * j, {o[4 * j], o[4 * j + 1], o[4 * j + 2], o[4 * j + 3]});
+        put(to + 128 * COUNT, {upper.lse, upper.inverse, lower.lse, lower.inverse});
+    };
+    uint32_t barrier = in_block(owner, inbox.barrier);
+    if (owner != t.split)
+        put_all(in_block(owner, inbox.at(0, slot)),
+                [&](uint32_t to, float4 v) { send_floats(to, v, barrier); });
+    __syncwarp();
+    if (owner == t.split)
+        put_all(inbox.at(0, slot), [](uint32_t to, float4 v) { store_shared_floats(to, v); });
+    __syncwarp();
 }
 
 // Gives each part's factor for its accumulator, and returns the joint lse.
@@ -173,16 +183,16 @@ DEVICE void merge_rows(const Params &p, const Tile &t, int warp_row, Inbox inbox
             p.lse[places[h].offset(t, p.lse_strides)] = lse[h];
 }
 
-// The block's rank in its cluster is the tile's split.
+// The block's rank in its cluster is the tile's split. Every block must have set up its barriers.
 template <class T, bool GENERAL, int COUNT>
 DEVICE void merge_in_cluster(const Params &p, const Tile &t, int row, const Softmax &softmax,
                              const float (&o)[COUNT], Inbox inbox) {
+    constexpr int BYTES = TLF_ATTENTION_WARP_INBOX_BYTES(2 * COUNT);
     int warp_row = row - lane_index() / 4;
-    cluster_wait(); // every block has set up its barriers
     if (!RowPlace(p, t, warp_row).exists)
         return;
     if (elect_one())
-        barrier_expect(inbox.barrier, TLF_ATTENTION_WARP_INBOX_BYTES(2 * COUNT));
+        barrier_expect(inbox.barrier, BYTES - (BYTES >> (__ffs(p.cluster) - 1)));
     send_rows<GENERAL>(p, t, row, softmax, o, inbox);
     if (p.cluster == 2)
         merge_rows<T, 2 * COUNT, 2>(p, t, warp_row, inbox);

@@ -334,8 +334,10 @@ struct Attention {
             barrier_init(inbox_of(warp - 4).barrier, 1);
         barrier_init_fence();
         __syncthreads();
-        if (MERGES && p.cluster > 1)
+        if (MERGES && p.cluster > 1) {
             cluster_arrive_relaxed();
+            cluster_wait();
+        }
     }
 
     static DEVICE void run(const Params &p) {

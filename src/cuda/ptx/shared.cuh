@@ -63,3 +63,8 @@ DEVICE void store_shared128(uint32_t address, uint4 v) {
                  "r"(v.z), "r"(v.w)
                  : "memory");
 }
+
+DEVICE void store_shared_floats(uint32_t address, float4 v) {
+    store_shared128(address, {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z),
+                              __float_as_uint(v.w)});
+}
