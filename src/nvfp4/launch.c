@@ -10,7 +10,7 @@ extern tlf_image tlf_image_nvfp4_sm80_f16, tlf_image_nvfp4_sm80_bf16;
 
 /* By variant, then fp16 or bf16. */
 static tlf_kernel kernels[][2] = {
-#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
+#define HOPPER(tokens, narrow, rows, consumers, weights, cycles)                                   \
     TLF_TYPED_KERNELS(nvfp4, "nvfp4_" TLF_NVFP4_NAME(sm90, tokens, rows, weights)),
 #define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
     TLF_TYPED_KERNELS(nvfp4_sm80, "nvfp4_" TLF_NVFP4_NAME(sm80, tokens, rows, weights)),
@@ -100,6 +100,8 @@ static tlf_status set_operands(const tlf_nvfp4_problem *problem, const tlf_nvfp4
     for (int half = 0; p->codes_aligned && half < 2; half++)
         TLF_TRY(encode(scope, &codes[half], 0, v->rows / 2, &p->code_maps[half]));
     TLF_TRY(encode(scope, a, 128, TLF_NVFP4_CHUNK, &p->chunk_map));
+    if (v->narrow < v->tokens)
+        TLF_TRY(encode(scope, a, 128, v->narrow, &p->narrow_map));
     return encode(scope, a, 128, v->tokens, &p->a_map);
 }
 
@@ -115,6 +117,7 @@ static void set_schedule(const tlf_nvfp4_problem *problem, const tlf_nvfp4_plan 
     p->column_tiles = tlf_make_divisor(column_tiles);
     p->entry_tiles = tlf_make_divisor(column_tiles * tlf_ceil_div(problem->m, v->tokens));
     p->tokens = tlf_make_divisor(v->tokens);
+    p->narrow = v->narrow;
     p->band = tlf_make_divisor(plan->choice.band);
     p->stages = plan->choice.stages;
     p->streams = problem->m <= v->tokens && (problem->batch == 1 || problem->b.batch > 1);

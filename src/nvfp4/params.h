@@ -10,7 +10,8 @@
  * otherwise both are b's, the second `half_offset` rows after the first. */
 typedef struct tlf_nvfp4_params {
     tlf_tensor_map a_map;        /* (k, row, l), in boxes of a whole tile's tokens */
-    tlf_tensor_map chunk_map;    /* the same in boxes of one chunk, for narrower tiles */
+    tlf_tensor_map narrow_map;   /* the same in boxes of `narrow` tokens, if that is fewer */
+    tlf_tensor_map chunk_map;    /* and in boxes of one chunk */
     tlf_tensor_map code_maps[2]; /* (byte, row, l), for raw weights with `codes_aligned` */
     tlf_nvfp4_matrix halves[2];
     tlf_nvfp4_matrix a_nvfp4; /* only its global scale is read */
@@ -32,6 +33,7 @@ typedef struct tlf_nvfp4_params {
     int32_t m, n;
     int32_t steps; /* K in steps of TLF_UNIT_K */
     int32_t tile_columns;
+    int32_t narrow;     /* a tile of at most so many tokens is quicker */
     tlf_divisor tokens; /* in a whole tile */
     tlf_divisor band;
     tlf_divisor column_tiles;
@@ -50,7 +52,7 @@ typedef struct tlf_nvfp4_params {
     int64_t bias_batch_stride, bias_stride;
 } tlf_nvfp4_params;
 
-static_assert(sizeof(tlf_nvfp4_params) == 1024, "C and CUDA must agree on the layout");
+static_assert(sizeof(tlf_nvfp4_params) == 1152, "C and CUDA must agree on the layout");
 
 /* A tile's width is a whole number of chunks. The epilogue stages two chunks at a time. */
 enum { TLF_NVFP4_CHUNK = 16, TLF_NVFP4_STAGED_TOKENS = 32, TLF_NVFP4_MAX_STAGES = 16 };

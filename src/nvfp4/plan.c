@@ -6,8 +6,9 @@
 #include <math.h>
 
 const tlf_nvfp4_variant tlf_nvfp4_variants[] = {
-#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
+#define HOPPER(tokens, narrow, rows, consumers, weights, cycles)                                   \
     {tokens,                                                                                       \
+     narrow,                                                                                       \
      rows,                                                                                         \
      TLF_WEIGHTS_##weights,                                                                        \
      cycles,                                                                                       \
@@ -15,18 +16,16 @@ const tlf_nvfp4_variant tlf_nvfp4_variants[] = {
      128 * (1 + (consumers)),                                                                      \
      TLF_NVFP4_SHARED_BYTES},
 #define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
-    {tokens,                                                                                       \
-     rows,                                                                                         \
-     TLF_WEIGHTS_##weights,                                                                        \
-     cycles,                                                                                       \
-     TLF_SM80,                                                                                     \
-     128 * (parts),                                                                                \
-     TLF_NVFP4_PORTABLE_BYTES(tokens, rows, parts, teams, stages)},
+    {                                                                                              \
+        tokens,        tokens,                                                                     \
+        rows,          TLF_WEIGHTS_##weights,                                                      \
+        cycles,        TLF_SM80,                                                                   \
+        128 * (parts), TLF_NVFP4_PORTABLE_BYTES(tokens, rows, parts, teams, stages)},
 #include "nvfp4/variants.def"
 };
 
 static const char *const names[] = {
-#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
+#define HOPPER(tokens, narrow, rows, consumers, weights, cycles)                                   \
     TLF_NVFP4_NAME(sm90, tokens, rows, weights),
 #define PORTABLE(tokens, rows, parts, teams, stages, weights, cycles)                              \
     TLF_NVFP4_NAME(sm80, tokens, rows, weights),
@@ -40,6 +39,7 @@ enum { CHUNK = TLF_NVFP4_CHUNK, DEFAULT_BAND = 16, DEFAULT_STAGES = 6 };
  * one weight row. */
 static const double TILE_CYCLES = 500;
 static const double REFILL_CYCLES = 2000; /* an estimate: portable tiles start on empty rings */
+static const double STEP_CYCLES_PER_SUM = 0.045; /* that the narrow loop saves */
 static const double STORE_CYCLES_PER_SUM = 0.05;
 static const double SPLIT_CYCLES = 200; /* for each split */
 static const double RELAUNCH_CYCLES =
@@ -65,6 +65,7 @@ typedef struct workload {
     int64_t tiles;
     double sharers; /* the tiles that read each weight */
     int splits;
+    double narrow; /* the share of the tiles that take the narrow loop */
 } workload;
 
 static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v, int64_t slots,
@@ -77,13 +78,15 @@ static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
         fixed += SPLIT_CYCLES * w.splits + (w.tiles * w.splits > slots ? RELAUNCH_CYCLES : 0) +
                  sums * (w.splits - 1) / w.splits * SPLIT_CYCLES_PER_SUM;
     double load = v->rows * (9.0 * TLF_UNIT_K / 16) / w.sharers / DRAM_BYTES_PER_CYCLE;
+    double step = v->cycles - w.narrow * (v->tokens - v->narrow) * v->rows * STEP_CYCLES_PER_SUM;
     int64_t waves = w.tiles * w.splits / slots, rest = w.tiles * w.splits % slots;
-    return (double)waves * (steps * fmax(v->cycles, (double)slots * load) + fixed) +
-           (rest ? steps * fmax(v->cycles, (double)rest * load) + fixed : 0);
+    return (double)waves * (steps * fmax(step, (double)slots * load) + fixed) +
+           (rest ? steps * fmax(step, (double)rest * load) + fixed : 0);
 }
 
 /* Group sizes are not known here. A group's last tile is half empty on average, give or take, so
- * this takes the mean over three ways that they may fall. */
+ * this takes the mean over three ways that they may fall. The more tiles a group has, the less
+ * likely it is to fit as many narrow ones. */
 static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
                              tlf_choice choice, int64_t slots, int64_t column_tiles) {
     static const double deviations[] = {-0.25, 0, 0.25};
@@ -92,7 +95,9 @@ static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant
     double fewest = fmax((double)tlf_ceil_div(p->m, v->tokens), occupied);
     for (int i = 0; i < TLF_COUNT(deviations); i++) {
         double token_tiles = fmax(round(typical + deviations[i] * sqrt(occupied - 1)), fewest);
-        workload w = {(int64_t)token_tiles * column_tiles, token_tiles / occupied, choice.splits};
+        double per_group = token_tiles / occupied;
+        workload w = {(int64_t)token_tiles * column_tiles, per_group, choice.splits,
+                      fmax(1 - per_group * (v->tokens - v->narrow) / v->tokens, 0)};
         w.splits = w.tiles * w.splits <= slots ? w.splits : 1;
         cycles += run_cycles(p, v, slots, w);
     }
@@ -127,7 +132,7 @@ static double lay_out(const tlf_nvfp4_problem *p, const tlf_gpu *gpu, tlf_nvfp4_
     if (p->ends)
         return grouped_cycles(p, v, plan->choice, slots, tlf_ceil_div(p->n, plan->tile_columns));
     double sharers = (double)tlf_max(tlf_ceil_div(p->m, v->tokens), 1);
-    return run_cycles(p, v, slots, (workload){tiles, sharers, splits});
+    return run_cycles(p, v, slots, (workload){tiles, sharers, splits, 0});
 }
 
 /* Tries the splits that `choice` allows, and keeps in `plan` whatever beats `*best`. */

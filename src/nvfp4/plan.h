@@ -10,7 +10,7 @@ extern const tlf_variant_names tlf_nvfp4_names;
 
 /* A row of variants.def. */
 typedef struct tlf_nvfp4_variant {
-    int tokens, rows;
+    int tokens, narrow, rows;
     bool prepacked;
     int cycles;
     int arch;

@@ -125,7 +125,8 @@ class Schedule {
                 return false;
         }
         unsigned tiles = token_tiles(p, t.tokens);
-        int width = p.tokens.value;
+        // Narrow tiles are quicker, so they are used wherever it takes no more of them.
+        int width = TLF_HOPPER && t.tokens <= tiles * p.narrow ? p.narrow : p.tokens.value;
         int band = tlf_quotient(tlf_quotient(index, p.column_tiles), p.band) * p.band.value;
         unsigned height = min(tiles - band, p.band.value);
         unsigned within = index - band * p.column_tiles.value, column = within / height;

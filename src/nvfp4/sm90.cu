@@ -16,7 +16,7 @@
 #include "nvfp4/epilogue.cuh"
 #include "nvfp4/weights.cuh"
 
-template <class T, int TOKENS, int ROWS, int CONSUMERS, bool PREPACKED>
+template <class T, int TOKENS, int NARROW, int ROWS, int CONSUMERS, bool PREPACKED>
 struct Gemm {
     static constexpr int ACCS = ROWS / 64 / CONSUMERS, WARPS = 4 * CONSUMERS;
     static_assert(ACCS == 1 || ACCS == 2, "a warpgroup owns 64 or 128 rows");
@@ -48,10 +48,29 @@ struct Gemm {
         return shared_base() + stage * STAGE_BYTES + 2 * STRIP_BYTES + half * HALF_BYTES;
     }
 
-    static DEVICE void start_copies(const Params &p, const Tile &t, const Stages &ring) {
+    // How many of a tile's tokens come in one box. The rest come a chunk at a time, which is slow
+    // to issue, so a box may run on into the next group. TMA is slower still outside the tensor.
+    static DEVICE int boxed_tokens(const Params &p, const Tile &t) {
+        constexpr int FEW = 3 * CHUNK;
+        int room = CHUNK * chunks_of(p.m - t.token);
+        if (t.tokens <= min(FEW, NARROW - CHUNK) || room < NARROW)
+            return 0;
+        return t.tokens > NARROW && room >= TOKENS ? TOKENS : NARROW;
+    }
+
+    static DEVICE void copy_tokens(const Params &p, const Tile &t, const tlf_tensor_map &map,
+                                   int token, const Stages &ring) {
+#pragma unroll
+        for (int strip = 0; strip < 2; strip++)
+            copy_box(shared_base() + ring.stage * STAGE_BYTES + strip * STRIP_BYTES + token * 128,
+                     map, ring.full(), t.step * TLF_UNIT_K + 64 * strip, t.token + token,
+                     p.a_batched ? t.l : 0);
+    }
+
+    static DEVICE void start_copies(const Params &p, const Tile &t, int boxed, const Stages &ring) {
         Units units[2] = {{p, t, 0, t.step}, {p, t, 1, t.step}};
-        int raw_bytes = p.codes_aligned ? 2 * RAW_CODE_BYTES : 0,
-            width = CHUNK * chunks_of(t.tokens);
+        int raw_bytes = p.codes_aligned ? 2 * RAW_CODE_BYTES : 0;
+        int width = max(CHUNK * chunks_of(t.tokens), boxed);
         barrier_expect(ring.full(), width * TLF_UNIT_K * 2 +
                                         (PREPACKED ? units[0].bytes + units[1].bytes : raw_bytes));
 #pragma unroll
@@ -64,16 +83,11 @@ struct Gemm {
                 copy_box(to, p.code_maps[half], ring.full(), t.step * (TLF_UNIT_K / 2),
                          first_row(p, t, half), p.halves[half].data_batch_stride ? t.l : 0);
         }
-        // TMA is slow at filling rows outside the tensor, so a narrow tile loads only its chunks.
-        bool whole = width == TOKENS;
+        if (boxed)
+            copy_tokens(p, t, boxed == TOKENS ? p.a_map : p.narrow_map, 0, ring);
 #pragma unroll 1
-        for (int token = 0; token < width; token += whole ? width : CHUNK)
-#pragma unroll
-            for (int strip = 0; strip < 2; strip++)
-                copy_box(shared_base() + ring.stage * STAGE_BYTES + strip * STRIP_BYTES +
-                             token * 128,
-                         whole ? p.a_map : p.chunk_map, ring.full(),
-                         t.step * TLF_UNIT_K + 64 * strip, t.token + token, p.a_batched ? t.l : 0);
+        for (int token = boxed; token < width; token += CHUNK)
+            copy_tokens(p, t, p.chunk_map, token, ring);
     }
 
     static DEVICE void produce(const Params &p, int warp) {
@@ -83,11 +97,12 @@ struct Gemm {
         Schedule schedule(p, groups());
         for (Tile t; schedule.next(p, t);) {
             typename Weights::ScaleWords words(p, t);
+            int boxed = boxed_tokens(p, t);
 #pragma unroll 1
             for (; t.step < t.end_step; t.step++, ring.advance(p.stages)) {
                 ring.wait_empty();
                 if (warp == 0 && elect_one())
-                    start_copies(p, t, ring);
+                    start_copies(p, t, boxed, ring);
                 if (PREPACKED)
                     continue;
                 Weights::copy_raw_rest(p, t, t.step, words, half_at(ring.stage, 0));
@@ -156,14 +171,15 @@ struct Gemm {
         pin(operands);
     }
 
+    template <int WIDTH>
     static DEVICE void multiply_batch(int batch, const uint32_t (&operands)[16], Descriptor tokens,
                                       Sums &sums) {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int slice = (2 * batch + i / 2) / ACCS * 2 + i % 2;
-            Mma<TOKENS>::template registers<T, K_MAJOR>(
-                sums[i / 2 % ACCS], operands + 4 * i,
+            Mma<WIDTH>::template registers<T, K_MAJOR>(
+                *(float(*)[WIDTH / 2]) sums[i / 2 % ACCS], operands + 4 * i,
                 tokens + (slice / 4 * STRIP_BYTES + slice % 4 * 32), true);
         }
         wgmma_commit();
@@ -171,6 +187,7 @@ struct Gemm {
 
     // The next stage's codes are fetched before this stage's last batch is issued, so that there is
     // always a batch to hide the wait behind.
+    template <int WIDTH>
     static DEVICE void multiply_tile(const Params &p, int steps, Reader &reader, Sums &sums) {
         uint32_t operands[2][16], held = 0; // the empty barrier of the stage still being multiplied
         Share shares[ACCS][2];
@@ -190,7 +207,7 @@ struct Gemm {
                     if (--steps > 0)
                         reader.load(shares);
                 }
-                multiply_batch(batch, operands[batch % 2], tokens, sums);
+                multiply_batch<WIDTH>(batch, operands[batch % 2], tokens, sums);
                 wgmma_wait<1>();
                 if (batch == 0)
                     barrier_arrive_for_warp_if(held, held);
@@ -214,8 +231,11 @@ struct Gemm {
             Scales scales(p, t);
             Sums sums = {};
             int count = chunks_of(t.tokens);
-            if (t.step < t.end_step)
-                multiply_tile(p, t.end_step - t.step, reader, sums);
+            int steps = t.end_step - t.step;
+            if (steps > 0 && NARROW < TOKENS && t.tokens <= NARROW)
+                multiply_tile<NARROW>(p, steps, reader, sums);
+            else if (steps > 0)
+                multiply_tile<TOKENS>(p, steps, reader, sums);
             uint32_t chunks = schedule.split ? sum_splits(p, count, warp, shared_base(),
                                                           inbox_barrier(warp), sums)
                                              : (1 << count) - 1;
@@ -265,7 +285,7 @@ struct Gemm {
 };
 
 #define PORTABLE(...)
-#define HOPPER(tokens, rows, consumers, weights, cycles)                                           \
+#define HOPPER(tokens, narrow, rows, consumers, weights, cycles)                                   \
     TLF_KERNEL(nvfp4_sm90_t##tokens##_r##rows##_##weights, Params,                                 \
-               Gemm<TLF_ELEMENT, tokens, rows, consumers, TLF_WEIGHTS_##weights>)
+               Gemm<TLF_ELEMENT, tokens, narrow, rows, consumers, TLF_WEIGHTS_##weights>)
 #include "nvfp4/variants.def"
