@@ -26,10 +26,11 @@ enum { MAX_SPLITS = 256 };
 static const double TILE_CYCLES = 2000;         /* a tile's first block and epilogue cost extra */
 static const double MERGE_CYCLES = 400;         /* on chip, per 64 dims */
 static const double MERGE_CYCLES_PER_WARP = 65; /* for each that sends its rows */
-static const double JOIN_CYCLES = 3800;
+static const double JOIN_CYCLES = 3800, JOIN_CYCLES_PER_SPLIT = 60;
 static const double SHARED_SM_SLOWDOWN = 1.38; /* of each of two blocks on one SM */
 static const double DRAM_BYTES_PER_CYCLE = 1700;
-static const double BLOCK_BYTES_PER_CYCLE = 23; /* what one block's ring can pull from DRAM */
+static const double CROWDED_DRAM_SLOWDOWN = 1.06; /* with two rings loading on one SM */
+static const double BLOCK_BYTES_PER_CYCLE = 24;   /* what one block's ring can pull from DRAM */
 
 /* The same for the portable kernel, as estimates. */
 static const double SM80_SLOWDOWN_PER_BLOCK = 0.7; /* for each further block on the SM */
@@ -125,7 +126,9 @@ static double block_cycles(const tlf_attention_problem *p, const tiling *t, int6
     double compute = t->variant->cycles * (others > 0 ? slowdown : 1);
     double pull = hopper ? BLOCK_BYTES_PER_CYCLE : SM80_BLOCK_BYTES_PER_CYCLE;
     double bytes = 4.0 * t->variant->keys * p->dim / t->sharers;
-    return fmax(compute, bytes * fmax(1 / pull, (double)running / DRAM_BYTES_PER_CYCLE));
+    pull *= (double)p->dim / t->variant->dim; /* padding takes room in the ring */
+    double readers = (double)running * (hopper && others > 0 ? CROWDED_DRAM_SLOWDOWN : 1);
+    return fmax(compute, bytes * fmax(1 / pull, readers / DRAM_BYTES_PER_CYCLE));
 }
 
 static int blocks_per_sm(const tlf_gpu *gpu, const tlf_attention_variant *v, bool on_chip) {
@@ -172,7 +175,8 @@ static double lay_out(const tlf_attention_problem *p, const tlf_gpu *gpu, const 
         (on_chip ? (MERGE_CYCLES + MERGE_CYCLES_PER_WARP * senders) * v->dim / 64 : 0);
     cycles += (double)tlf_ceil_div(units, slots) * (1 + plan->paired) * per_tile;
     if (partial_rows)
-        cycles += JOIN_CYCLES + 2 * (double)plan->workspace_bytes / DRAM_BYTES_PER_CYCLE;
+        cycles += JOIN_CYCLES + JOIN_CYCLES_PER_SPLIT * splits +
+                  2 * (double)plan->workspace_bytes / DRAM_BYTES_PER_CYCLE;
     return cycles;
 }
 
