@@ -351,7 +351,9 @@ typedef struct tlf_bsr_create_args {
     /* Where it is faster, a plan may merge blocks into larger ones and store the zeros between,
      * within 5 times the storage. Set this to forbid it. */
     int32_t no_merge;
-    int32_t reserved; /* must be 0 */
+
+    /* The N for which a GPU plan should choose its format, or 0 to favour a wide b. Any N works. */
+    int32_t typical_n;
 } tlf_bsr_create_args;
 
 /* Allocates and synchronises, so it cannot be captured. *plan is written only on success. */

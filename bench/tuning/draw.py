@@ -32,8 +32,9 @@ def nvfp4(rng: Random) -> str:
 
 
 def bsr(rng: Random) -> str:
+    m, n = size(rng, 1024, 8192, 128), size(rng, 16, 4096, 8)
     return (
-        f"bsr --m {size(rng, 1024, 8192, 128)} --n {size(rng, 16, 4096, 8)} "
+        f"bsr --m {m} --n {n} --typical-n {n} "
         f"--k {size(rng, 1024, 8192, 128)} --block {rng.choice((16, 32, 64, 128))} "
         f"--sparsity {rng.uniform(0.5, 0.95):.2f} "
         f"--pattern {rng.choice(('equal', 'random', 'power'))}"

@@ -27,6 +27,7 @@
     X(ENUM, out_order, "row|col", "likewise for the output")                                       \
     X(BOOL, update, "plan with NaN values, then replace them")                                     \
     X(BOOL, no_merge, "forbid the plan to merge blocks")                                           \
+    X(INT, typical_n, 0, 0, MAX_SIZE, "the n that the plan is told to expect; 0 is none")          \
     X(ENUM, fault, "none|column|offsets", "an index that planning must refuse")                    \
     ALIGNMENT_PARAMS(X)
 
@@ -184,7 +185,8 @@ static tlf_bsr_create_args create_args(const Job *job, const BsrPattern *pattern
                                  .row_offsets = pattern->row_offsets,
                                  .col_indices = pattern->col_indices,
                                  .values = array_tensor(values, set),
-                                 .no_merge = (int32_t)p->no_merge};
+                                 .no_merge = (int32_t)p->no_merge,
+                                 .typical_n = (int32_t)p->typical_n};
 }
 
 static void expect(Job *job) {
@@ -336,6 +338,7 @@ static void draw(void *params, Size size, Rng *rng) {
     p->out_order = rng_chance(rng, 0.4);
     p->update = rng_chance(rng, 0.2);
     p->no_merge = rng_chance(rng, 0.5);
+    p->typical_n = rng_chance(rng, 0.3) ? p->n : 0;
     DRAW_ALIGNMENT(p, rng);
 }
 

@@ -299,7 +299,7 @@ static tlf_status run_creation(const void *request) {
 
 FUNCTION(bsr_create) {
     call c;
-    if (!call_begin(&c, count, 7))
+    if (!call_begin(&c, count, 8))
         return NULL;
     creation r = {.args.struct_size = sizeof r.args};
     r.args.rows = read_integer(&c, arg[0], "rows");
@@ -308,7 +308,8 @@ FUNCTION(bsr_create) {
     r.args.col_indices = read_tensor(&c, arg[3], "col_indices", CONTIGUOUS | ON_HOST);
     r.args.values = read_tensor(&c, arg[4], "values", CONTIGUOUS);
     r.args.no_merge = !read_flag(&c, arg[5]);
-    r.args.exec = read_exec(&c, arg[6]);
+    r.args.typical_n = (int32_t)read_integer(&c, arg[6], "typical_n");
+    r.args.exec = read_exec(&c, arg[7]);
     return make_plan(&c, run_creation, &r, &r.args.exec, &r.made);
 }
 

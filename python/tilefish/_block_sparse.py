@@ -60,6 +60,8 @@ class BlockSparse(_PlanOwner):
             overflows it is an error.
         device: by default the matrix's.
         merge: whether the plan may store larger blocks, within 5 times the memory, if faster.
+        typical_n: the columns of the dense operand that a GPU plan should be fastest for, such
+            as the tokens of a call. By default it favours thousands. Any number works either way.
         variant: binds the plan to a kernel from `variants("bsr_matmul", device)`.
     """
 
@@ -71,8 +73,11 @@ class BlockSparse(_PlanOwner):
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         merge: bool = True,
+        typical_n: int = 0,
         variant: str | None = None,
     ) -> None:
+        if not 0 <= require("typical_n", typical_n, int) <= 2**30:
+            raise ValueError(f"typical_n is {typical_n}; expected 0 to 2^30")
         dtype = value_type(dtype, matrix)
         if device is None:
             device = matrix.device if isinstance(matrix, Tensor) else "cpu"
@@ -89,7 +94,7 @@ class BlockSparse(_PlanOwner):
         self._device = values.device
         self._row_offsets = offsets.clone()
         self._col_indices = columns.clone()
-        self._plan = _native.bsr_create(*shape, offsets, columns, values, merge, variant)
+        self._plan = _native.bsr_create(*shape, offsets, columns, values, merge, typical_n, variant)
         self._handle = _ops.new_handle(self)
         self._products: weakref.WeakKeyDictionary[BlockSparse, dict[str | None, _Product]]
         self._products = weakref.WeakKeyDictionary()

@@ -75,6 +75,7 @@ def bsr_create(
     col_indices: Tensor,
     values: Tensor,
     merge: bool,
+    typical_n: int,
     variant: str | None,
     /,
 ) -> _Plan: ...

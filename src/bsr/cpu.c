@@ -44,13 +44,13 @@ static int64_t next_k(const task *t, int64_t band) {
     int32_t step = t->done[band] / TLF_BSR_STEP_SLICES;
     if (step == t->bands[band].steps)
         return a->cols;
-    return a->steps[t->bands[band].first_step + step].k[t->done[band] % TLF_BSR_STEP_SLICES];
+    return a->own.steps[t->bands[band].first_step + step].k[t->done[band] % TLF_BSR_STEP_SLICES];
 }
 
 static tlf_cpu_tile sums_of(const task *t, int64_t band) {
     const tlf_bsr *a = t->job->problem->a;
-    return (tlf_cpu_tile){t->sums + band * a->format.height * t->job->stride,
-                          tlf_min(a->format.height, a->rows - t->bands[band].row), t->columns,
+    return (tlf_cpu_tile){t->sums + band * a->own.format.height * t->job->stride,
+                          tlf_min(a->own.format.height, a->rows - t->bands[band].row), t->columns,
                           t->job->stride};
 }
 
@@ -70,7 +70,7 @@ static tlf_cpu_tile slice_of_b(task *t, int64_t k) {
 /* Adds the band's pieces that start before `end`. The first to come replace the sums. */
 static void multiply_band(task *t, int64_t band, int64_t end) {
     const tlf_bsr *a = t->job->problem->a;
-    int64_t piece_size = (int64_t)a->format.height * TLF_BSR_SLICE;
+    int64_t piece_size = (int64_t)a->own.format.height * TLF_BSR_SLICE;
     int64_t first = (int64_t)t->bands[band].first_step * TLF_BSR_STEP_SLICES + t->done[band];
     tlf_cpu_term terms[WINDOW_SLICES];
     tlf_cpu_product product = {terms, 0, TLF_BSR_SLICE, 1, t->job->stride, t->done[band] > 0};
@@ -105,12 +105,12 @@ static void run_task(const void *context, int64_t index, void *scratch) {
     const tlf_bsr *a = j->problem->a;
     int64_t first_band = index / j->strips * j->group_bands, column = index % j->strips * STRIP;
     task t = {.job = j,
-              .bands = a->bands + first_band,
-              .band_count = tlf_min(j->group_bands, a->counts.bands - first_band),
+              .bands = a->own.bands + first_band,
+              .band_count = tlf_min(j->group_bands, a->own.counts.bands - first_band),
               .column = column,
               .columns = tlf_min(STRIP, j->problem->n - column),
               .a = scratch};
-    t.b = t.a + (int64_t)a->format.height * WINDOW;
+    t.b = t.a + (int64_t)a->own.format.height * WINDOW;
     t.sums = t.b + WINDOW * j->stride;
     while (multiply_window(&t)) {
     }
@@ -124,7 +124,7 @@ static void run_task(const void *context, int64_t index, void *scratch) {
 }
 
 tlf_status tlf_bsr_cpu_matmul(const tlf_bsr_problem *problem, tlf_cpu_isa isa, int threads) {
-    int64_t bands = problem->a->counts.bands, height = problem->a->format.height;
+    int64_t bands = problem->a->own.counts.bands, height = problem->a->own.format.height;
     job j = {.problem = problem,
              .kernels = tlf_cpu_kernels_for(isa),
              .strips = tlf_ceil_div(problem->n, STRIP),

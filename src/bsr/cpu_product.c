@@ -27,7 +27,7 @@ static void pack_box(const job *j, int64_t a_piece, int64_t b_cell, int64_t colu
     j->kernels->pack(&from, &(tlf_cpu_tile){a, 1, size, size});
     from.row_stride = TLF_BSR_SLICE;
     for (int64_t column = 0; column < columns; column += TLF_BSR_SLICE) {
-        from.data = p->b->pieces + b_cell * TLF_BSR_CELL + column * p->b->format.height;
+        from.data = p->b->pieces + b_cell * TLF_BSR_CELL + column * p->b->own.format.height;
         j->kernels->pack(&from, &(tlf_cpu_tile){b + column, p->box, TLF_BSR_SLICE, j->stride});
     }
 }

@@ -5,7 +5,11 @@
  * from anywhere along k, and pieces lie in the order in which the steps use them.
  *
  * A band's last step is filled up with absent slices, whose k is past the matrix. With a stack of 1
- * these have pieces of zeros, so that every step is alike and step i starts at piece 4 i.
+ * these have pieces of zeros, so that every step is alike.
+ *
+ * Where each block is one step deep, the same pieces can be listed twice: in bands of one block
+ * row, and in stacks. They then lie in the stacks' order, and each product picks the faster
+ * listing. With one listing and a stack of 1, as always on the CPU, step i starts at piece 4 i.
  *
  * A piece is a column of cells, each 16 x 16 and contiguous. On the CPU a cell is row-major. On a
  * GPU it is four row-major matrices of 8 x 8, the upper two first. */

@@ -100,19 +100,19 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
     const tlf_bsr *a = problem->a;
     tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
     int cluster = (int)tlf_max(plan->choice.cluster, 1);
-    tlf_bsr_params params = {.bands = a->bands,
-                             .steps = a->steps,
+    tlf_bsr_params params = {.bands = plan->listing->bands,
+                             .steps = plan->listing->steps,
                              .pieces = a->pieces,
                              .schedule = plan->schedule,
                              .cluster_log2 = __builtin_ctz((unsigned)cluster),
-                             .box = tlf_bsr_box(a->format),
+                             .box = tlf_bsr_box(a->own.format),
                              .streams_a = plan->streams_a};
     tlf_bsr_dense b = problem->b;
     if (plan->workspace_bytes) {
         b.data = workspace;
         b.stride = plan->staged_stride;
     }
-    if (a->counts.steps)
+    if (a->own.counts.steps)
         TLF_TRY(describe_b(&b, v, scope, &params));
     TLF_TRY(describe_out(&problem->out, v, a->gpu, scope, &params));
 
@@ -130,7 +130,7 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
 static tlf_status map_pieces(const tlf_bsr_product *product, const uint16_t *pieces,
                              const tlf_cuda_scope *scope, tlf_bsr_params *p) {
     enum { LINE_ROWS = 8, LINE = LINE_ROWS * TLF_BSR_SLICE };
-    int64_t height = product->b->format.height;
+    int64_t height = product->b->own.format.height;
     p->box_columns = product->columns;
     p->b_cells_log2 = __builtin_ctzll((uint64_t)height / TLF_BSR_SLICE);
     tlf_map_spec spec = {
@@ -145,7 +145,7 @@ static tlf_status describe_pieces(const tlf_bsr_product *product, const uint16_t
                                   const tlf_cuda_scope *scope, tlf_bsr_params *p) {
     if (tlf_bsr_variants[product->bound.variant].arch == TLF_SM90)
         return map_pieces(product, pieces, scope, p);
-    int64_t cells = product->b->format.height / TLF_BSR_SLICE;
+    int64_t cells = product->b->own.format.height / TLF_BSR_SLICE;
     p->b = pieces;
     p->b_stride = cells * TLF_BSR_CELL;
     p->b_end = (int32_t)(product->b_pieces * cells);

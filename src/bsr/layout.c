@@ -135,6 +135,26 @@ tlf_status tlf_bsr_lay_out(const tlf_bsr_pattern *pattern, tlf_bsr_format format
     return status;
 }
 
+tlf_status tlf_bsr_share_pieces(const tlf_bsr_layout *stacked, int height, tlf_bsr_layout *single) {
+    int32_t *next_step = tlf_bsr_array(single->counts.bands, sizeof *next_step);
+    if (!next_step)
+        return TLF_OUT_OF_MEMORY;
+    for (int64_t i = 0; i < single->counts.bands; i++)
+        next_step[single->bands[i].row / height] = single->bands[i].first_step;
+    for (int64_t i = 0; i < stacked->counts.steps; i++) {
+        const tlf_bsr_step *step = &stacked->steps[i];
+        int32_t piece = step->first_piece, row = step->row / height;
+        for (uint64_t mask = step->mask; mask; mask >>= TLF_BSR_STEP_SLICES, row++) {
+            if (mask & 1) {
+                single->steps[next_step[row]++].first_piece = piece;
+                piece += TLF_BSR_STEP_SLICES;
+            }
+        }
+    }
+    free(next_step);
+    return TLF_OK;
+}
+
 void tlf_bsr_layout_free(tlf_bsr_layout *layout) {
     free(layout->bands);
     free(layout->steps);

@@ -25,6 +25,10 @@ tlf_status tlf_bsr_count(const tlf_bsr_pattern *pattern, tlf_bsr_format format,
 tlf_status tlf_bsr_lay_out(const tlf_bsr_pattern *pattern, tlf_bsr_format format,
                            tlf_bsr_layout *layout);
 
+/* Points the steps of `single`, whose stack is 1, at the pieces of `stacked`. Both lay out the same
+ * pattern, in blocks of one `height` that are a step deep. */
+tlf_status tlf_bsr_share_pieces(const tlf_bsr_layout *stacked, int height, tlf_bsr_layout *single);
+
 void tlf_bsr_layout_free(tlf_bsr_layout *layout);
 
 #endif

@@ -34,11 +34,11 @@ static void write_key(const void *state, tlf_key *key) {
     tlf_key_add(key, "m", p->a->rows);
     tlf_key_add(key, "n", p->n);
     tlf_key_add(key, "k", p->a->cols);
-    tlf_key_add(key, "height", p->a->format.height);
-    tlf_key_add(key, "width", p->a->format.width);
-    tlf_key_add(key, "stack", p->a->format.stack);
-    tlf_key_add(key, "blocks", p->a->counts.blocks);
-    tlf_key_add(key, "longest", p->a->counts.longest);
+    tlf_key_add(key, "height", p->a->own.format.height);
+    tlf_key_add(key, "width", p->a->own.format.width);
+    tlf_key_add(key, "stack", p->a->own.format.stack);
+    tlf_key_add(key, "blocks", p->a->own.counts.blocks);
+    tlf_key_add(key, "longest", p->a->own.counts.longest);
     tlf_key_add(key, "bf16", p->a->dtype == TLF_BF16);
     tlf_key_add(key, "column_b", p->b.column_major);
     tlf_key_add(key, "column_out", p->out.column_major);

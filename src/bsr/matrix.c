@@ -6,24 +6,44 @@
 
 #include <stdlib.h>
 
-enum { PIECES, BANDS, STEPS, STARTS, SOURCES, COLUMNS, PARTS };
+enum { PIECES, BANDS, STEPS, STACKED_BANDS, STACKED_STEPS, STARTS, SOURCES, COLUMNS, PARTS };
 
-static tlf_status place(const tlf_bsr_pattern *given, const tlf_bsr_layout *layout, void *stream,
-                        tlf_bsr *a) {
-    tlf_bsr_counts counts = a->counts = layout->counts;
-    int64_t entries = tlf_bsr_entries(given), step_count = counts.steps + TLF_BSR_SPARE_STEPS;
+/* What a plan is made from. It must outlive the uploads. */
+typedef struct draft {
+    tlf_bsr_pattern given;
+    tlf_bsr_layout own, stacked;
+} draft;
+
+static tlf_bsr_part bands_part(const tlf_bsr_layout *layout) {
+    return (tlf_bsr_part){.from = layout->bands,
+                          .bytes = layout->counts.bands * (int64_t)sizeof(tlf_bsr_band)};
+}
+
+static tlf_bsr_part steps_part(const tlf_bsr_layout *layout) {
+    int64_t count = layout->steps ? layout->counts.steps + TLF_BSR_SPARE_STEPS : 0;
+    return (tlf_bsr_part){.from = layout->steps, .bytes = count * (int64_t)sizeof(tlf_bsr_step)};
+}
+
+static tlf_status place(const draft *d, void *stream, tlf_bsr *a) {
+    const tlf_bsr_pattern *given = &d->given;
+    int64_t entries = tlf_bsr_entries(given);
     tlf_bsr_part parts[PARTS] = {
-        [PIECES] = {.bytes = counts.pieces * a->format.height * TLF_BSR_SLICE * 2},
-        [BANDS] = {.from = layout->bands, .bytes = counts.bands * (int64_t)sizeof(tlf_bsr_band)},
-        [STEPS] = {.from = layout->steps, .bytes = step_count * (int64_t)sizeof(tlf_bsr_step)},
+        [PIECES] = {.bytes = d->own.counts.pieces * a->own.format.height * TLF_BSR_SLICE * 2},
+        [BANDS] = bands_part(&d->own),
+        [STEPS] = steps_part(&d->own),
+        [STACKED_BANDS] = bands_part(&d->stacked),
+        [STACKED_STEPS] = steps_part(&d->stacked),
         [STARTS] = {.from = given->starts,
                     .bytes = (given->block_rows + 1) * (int64_t)sizeof(int64_t)},
         [SOURCES] = {.from = given->sources, .bytes = entries * (int64_t)sizeof(int64_t)},
         [COLUMNS] = {.from = given->columns, .bytes = entries * (int64_t)sizeof(int32_t)}};
     TLF_TRY(tlf_bsr_place(a->gpu, stream, parts, PARTS, &a->storage));
     a->pieces = parts[PIECES].placed;
-    a->bands = parts[BANDS].placed;
-    a->steps = parts[STEPS].placed;
+    a->own =
+        (tlf_bsr_listing){a->own.format, d->own.counts, parts[BANDS].placed, parts[STEPS].placed};
+    if (a->stacked.format.stack)
+        a->stacked = (tlf_bsr_listing){a->stacked.format, d->stacked.counts,
+                                       parts[STACKED_BANDS].placed, parts[STACKED_STEPS].placed};
     a->starts = parts[STARTS].placed;
     a->sources = parts[SOURCES].placed;
     a->columns = parts[COLUMNS].placed;
@@ -43,14 +63,14 @@ tlf_bsr_gather tlf_bsr_gather_of(const tlf_bsr *a, const tlf_tensor *values) {
                             .row_stride = values->strides[1],
                             .col_stride = values->strides[2],
                             .dtype = a->dtype,
-                            .height = a->format.height,
-                            .step_count = (int32_t)a->counts.steps,
-                            .steps = a->steps,
+                            .height = a->own.format.height,
+                            .step_count = (int32_t)a->own.counts.steps,
+                            .steps = a->own.steps,
                             .pieces = a->pieces};
 }
 
 static tlf_status fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exec *exec) {
-    if (!a->counts.steps)
+    if (!a->own.counts.steps)
         return TLF_OK;
     tlf_bsr_gather gather = tlf_bsr_gather_of(a, values);
     if (!a->gpu)
@@ -60,17 +80,21 @@ static tlf_status fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exe
     return tlf_cuda_leave(&scope, tlf_bsr_launch_gather(&gather, &scope));
 }
 
-/* The caller frees `given` and `layout`, which must outlive the uploads. */
-static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
-                        tlf_bsr_pattern *given, tlf_bsr_layout *layout, tlf_bsr *a) {
-    TLF_TRY(tlf_bsr_pattern_read(args, given));
+static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call, draft *d,
+                        tlf_bsr *a) {
+    TLF_TRY(tlf_bsr_pattern_read(args, &d->given));
+    tlf_bsr_formats formats = {.own = tlf_bsr_plain_format(&d->given)};
     if (a->gpu)
-        TLF_TRY(tlf_bsr_choose_format(given, a->gpu, a->bound, !args->no_merge, &a->format,
-                                      &a->merged));
-    else
-        a->format = tlf_bsr_plain_format(given);
-    TLF_TRY(tlf_bsr_lay_out(given, a->format, layout));
-    TLF_TRY(place(given, layout, call->exec.stream, a));
+        TLF_TRY(tlf_bsr_choose_formats(&d->given, a->gpu, a->bound, args, &formats));
+    a->own.format = formats.own;
+    a->stacked.format = formats.stacked;
+    a->merged = formats.merged;
+    TLF_TRY(tlf_bsr_lay_out(&d->given, formats.own, &d->own));
+    if (formats.stacked.stack) {
+        TLF_TRY(tlf_bsr_lay_out(&d->given, formats.stacked, &d->stacked));
+        TLF_TRY(tlf_bsr_share_pieces(&d->stacked, formats.own.height, &d->own));
+    }
+    TLF_TRY(place(d, call->exec.stream, a));
     TLF_TRY(fill(a, &args->values, &call->exec));
     return tlf_bsr_synchronize(a->gpu, call->exec.stream);
 }
@@ -83,13 +107,13 @@ tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, 
     a->cols = args->cols;
     a->dtype = args->values.dtype;
     memcpy(a->values_shape, args->values.shape, sizeof a->values_shape);
-    tlf_bsr_pattern given = {0};
-    tlf_bsr_layout layout = {0};
-    tlf_status status = build(args, call, &given, &layout, a);
-    tlf_bsr_pattern_free(&given);
-    a->host_steps = layout.steps;
-    layout.steps = NULL;
-    tlf_bsr_layout_free(&layout);
+    draft d = {0};
+    tlf_status status = build(args, call, &d, a);
+    tlf_bsr_pattern_free(&d.given);
+    a->host_steps = d.own.steps;
+    d.own.steps = NULL;
+    tlf_bsr_layout_free(&d.own);
+    tlf_bsr_layout_free(&d.stacked);
     return status;
 }
 

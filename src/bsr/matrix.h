@@ -7,6 +7,14 @@
 #include "bsr/storage.h"
 #include "call.h"
 
+/* One listing of a matrix's pieces, in the memory of its device. */
+typedef struct tlf_bsr_listing {
+    tlf_bsr_format format;
+    tlf_bsr_counts counts;
+    const tlf_bsr_band *bands;
+    const tlf_bsr_step *steps;
+} tlf_bsr_listing;
+
 struct tlf_bsr {
     _Atomic int64_t owners; /* the caller, and each product */
     const tlf_gpu *gpu;     /* NULL on the CPU */
@@ -15,16 +23,14 @@ struct tlf_bsr {
     int32_t dtype;
     int64_t values_shape[3]; /* as given */
 
-    tlf_bsr_format format;
-    tlf_bsr_counts counts;
+    tlf_bsr_listing own;
+    tlf_bsr_listing stacked; /* a second one, for products with a dense B; all zero if none */
     bool merged;
     tlf_bsr_step *host_steps; /* for planning products */
 
     /* One allocation on the plan's device, and its parts. */
     tlf_bsr_storage storage;
     uint16_t *pieces;
-    const tlf_bsr_band *bands;
-    const tlf_bsr_step *steps;
     const int64_t *starts, *sources; /* the caller's pattern, for updates */
     const int32_t *columns;
 };

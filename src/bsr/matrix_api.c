@@ -7,7 +7,7 @@
 tlf_status tlf_bsr_create(const tlf_bsr_create_args *given, tlf_bsr **plan) {
     tlf_bsr_create_args args;
     TLF_TRY(
-        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_bsr_create_args, reserved), &args, sizeof args));
+        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_bsr_create_args, typical_n), &args, sizeof args));
     if (!plan)
         return TLF_INVALID("plan is NULL; expected where to put the new plan");
     TLF_TRY(tlf_bsr_check_create(&args));
@@ -29,9 +29,9 @@ tlf_status tlf_bsr_describe(const tlf_bsr *plan, tlf_bsr_info *info) {
         return TLF_INVALID("plan is NULL; expected one from tlf_bsr_create");
     tlf_bsr_info filled = {.rows = plan->rows,
                            .cols = plan->cols,
-                           .block_height = plan->format.height,
-                           .block_width = plan->format.width,
-                           .blocks = plan->counts.blocks,
+                           .block_height = plan->own.format.height,
+                           .block_width = plan->own.format.width,
+                           .blocks = plan->own.counts.blocks,
                            .bytes = plan->storage.bytes,
                            .dtype = plan->dtype,
                            .merged = plan->merged};

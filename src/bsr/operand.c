@@ -2,14 +2,14 @@
 
 /* Moves each block row's cursor over its pieces inside the matrix, and records them if asked. */
 static void walk_pieces(const tlf_bsr *m, int64_t *cursors, tlf_bsr_pattern *record) {
-    for (int64_t i = 0; i < m->counts.steps; i++) {
+    for (int64_t i = 0; i < m->own.counts.steps; i++) {
         const tlf_bsr_step *step = &m->host_steps[i];
         int64_t piece = step->first_piece;
         for (uint64_t mask = step->mask; mask; mask &= mask - 1, piece++) {
             int bit = __builtin_ctzll(mask), k = step->k[bit % TLF_BSR_STEP_SLICES];
             if (k >= m->cols)
                 continue;
-            int64_t at = cursors[step->row / m->format.height + bit / TLF_BSR_STEP_SLICES]++;
+            int64_t at = cursors[step->row / m->own.format.height + bit / TLF_BSR_STEP_SLICES]++;
             if (record) {
                 record->columns[at] = k / TLF_BSR_SLICE;
                 record->sources[at] = piece;
@@ -20,8 +20,9 @@ static void walk_pieces(const tlf_bsr *m, int64_t *cursors, tlf_bsr_pattern *rec
 
 tlf_status tlf_bsr_operand_read(const tlf_bsr *matrix, tlf_bsr_operand *stored) {
     tlf_bsr_pattern *p = &stored->blocks;
-    *stored = (tlf_bsr_operand){.pieces = matrix->counts.pieces};
-    *p = tlf_bsr_pattern_shaped(matrix->rows, matrix->cols, matrix->format.height, TLF_BSR_SLICE);
+    *stored = (tlf_bsr_operand){.pieces = matrix->own.counts.pieces};
+    *p = tlf_bsr_pattern_shaped(matrix->rows, matrix->cols, matrix->own.format.height,
+                                TLF_BSR_SLICE);
     TLF_TRY(tlf_check_extent("the number of stored cells of 16 x 16", tlf_bsr_cells(stored)));
     p->starts = tlf_bsr_array(p->block_rows + 2, sizeof *p->starts);
     p->columns = tlf_bsr_array(stored->pieces, sizeof *p->columns);

@@ -1,92 +1,33 @@
 #include "bsr/plan.h"
 
-#include "bsr/variants.h"
+#include "bsr/cost.h"
 
 #include <inttypes.h>
 #include <math.h>
 
 enum {
     MAX_GROWTH = 5, /* of the storage, by merging */
-    DEFAULT_CLUSTER = 2,
+    MAX_CLUSTER = 4,
+    FEW_ROUNDS = 4,
     DEALT_PARTS = 8,         /* dealing is even enough if no tile is over 1 / 8 of a share */
     MAX_PANEL_STRIPS = 1024, /* the most that a choice can spell */
     LINE_ALIGNMENT = 8,      /* elements in 16 bytes */
-    WIDE_N = 8192,           /* a format is judged on a wide product and two narrow ones */
+    WIDE_N = 8192,           /* with no typical N, formats are judged on a wide B and two narrow */
     NARROW_N = 16
 };
 
-/* One H100 multiprocessor, in nanoseconds, fitted to products of 8192^3. */
-static const double FLOPS_PER_NS = 7100, L2_BYTES_PER_NS = 62;
-static const double TILE_NS = 600;          /* the epilogue and the restart after it */
-static const double UNBUFFERED_NS = 1800;   /* more, where the consumers wait for their stores */
-static const double BOX_NS = 30;            /* each load of B beyond a step's first */
-static const double STACKED_STEP_NS = 190;  /* a step of a stack overlaps little with the next */
-static const double STACKED_RUN_NS = 35;    /* the least that a run of pieces takes */
-static const double PLACING_NS = 80;        /* one unit of a greedy schedule, with a margin */
-static const double MERGING_HANDICAP = 1.1; /* merging costs memory, so it must win clearly */
+static const double PLACING_NS = 80;         /* one unit of a greedy schedule, with a margin */
+static const double MERGING_HANDICAP = 1.05; /* merging costs memory, so it must win clearly */
 
-/* The portable kernels on the same multiprocessor, estimated from its peaks. */
-static const double PORTABLE_FLOPS_PER_NS = 4200, PORTABLE_BYTES_PER_NS = 50;
-static const double PORTABLE_OUTPUTS_PER_NS = 20; /* in the epilogue */
-
-/* The whole device: a pass that copies to the workspace, by the bytes that it writes. */
-static const double PASS_NS = 2000, PASS_BYTES_PER_NS = 1300;
-
-static int cluster_for(tlf_bsr_variant v, const tlf_bsr_counts *counts, int64_t n,
-                       tlf_choice request) {
-    if (v.arch == TLF_SM80)
-        return 1;
+/* Unasked, a cluster is at most a pair. A tile wholly outside B is slow to load and holds up its
+ * partner, so an odd number of tiles must be large. */
+static bool may_cluster(tlf_bsr_work w, const tlf_gpu *gpu, tlf_choice request) {
+    if (w.variant.arch == TLF_SM80)
+        return w.cluster == 1;
     if (request.cluster)
-        return request.cluster;
-    int64_t tiles = tlf_ceil_div(n, v.columns);
-    bool little_waste = tiles % DEFAULT_CLUSTER == 0 || tiles > (int64_t)8 * DEFAULT_CLUSTER;
-    /* Sharing A ties blocks together. Where bands are about equally long, blocks keep in step with
-     * each other anyway, and it pays only if A is half of a step's loads or the tile is very flat.
-     */
-    bool even = counts->longest * counts->bands <= counts->steps + counts->steps / 4;
-    bool heavy = counts->pieces * v.height >= counts->steps * TLF_BSR_STEP_SLICES * v.columns;
-    bool pays = heavy || (v.stack == 1 && (!even || v.columns >= 8 * v.height));
-    return pays && little_waste ? DEFAULT_CLUSTER : 1;
-}
-
-static int64_t strips_for(tlf_bsr_variant v, int64_t n, int cluster) {
-    return tlf_ceil_div(n, (int64_t)v.columns * cluster);
-}
-
-/* The mean step takes as long as the slower of its arithmetic and its loads. */
-static double step_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_counts *counts,
-                      int cluster) {
-    double pieces = (double)counts->pieces / (double)tlf_max(counts->steps, 1);
-    double piece_size = v.height * TLF_BSR_SLICE;
-    double bytes = 2 * (pieces * piece_size / cluster + TLF_BSR_STEP_DEPTH * v.columns);
-    if (v.arch == TLF_SM80)
-        return fmax(2 * pieces * piece_size * v.columns / PORTABLE_FLOPS_PER_NS,
-                    bytes / PORTABLE_BYTES_PER_NS);
-    double piece_ns = 2 * piece_size * v.columns / FLOPS_PER_NS;
-    int run = tlf_bsr_box(format) >= v.height ? v.height / TLF_BSR_SLICE : 1;
-    double compute = v.stack == 1 ? pieces * piece_ns
-                                  : STACKED_STEP_NS + pieces * fmax(piece_ns, STACKED_RUN_NS / run);
-    int boxes = TLF_BSR_STEP_DEPTH / tlf_bsr_box(format);
-    return fmax(compute, bytes / L2_BYTES_PER_NS) + (boxes - 1) * BOX_NS;
-}
-
-static double epilogue_ns(tlf_bsr_variant v) {
-    if (v.arch == TLF_SM80)
-        return TILE_NS + v.height * v.columns / PORTABLE_OUTPUTS_PER_NS;
-    return TILE_NS + (v.columns > TLF_BSR_MAX_BUFFERED_COLUMNS ? UNBUFFERED_NS : 0);
-}
-
-static double mean_tile_ns(tlf_bsr_variant v, const tlf_bsr_counts *counts, double step) {
-    return (double)counts->steps / (double)tlf_max(counts->bands, 1) * step + epilogue_ns(v);
-}
-
-static double product_ns(tlf_bsr_variant v, tlf_bsr_format format, const tlf_bsr_counts *counts,
-                         int64_t n, int cluster, const tlf_gpu *gpu) {
-    double step = step_ns(v, format, counts, cluster);
-    int64_t rounds =
-        tlf_ceil_div(counts->bands * strips_for(v, n, cluster), tlf_max(gpu->clusters[cluster], 1));
-    return fmax((double)rounds * mean_tile_ns(v, counts, step),
-                (double)counts->longest * step + epilogue_ns(v));
+        return w.cluster == request.cluster;
+    int64_t tiles = tlf_ceil_div(w.n, w.variant.columns);
+    return w.cluster == 1 || (w.cluster == 2 && gpu->clusters[2] && (tiles % 2 == 0 || tiles > 16));
 }
 
 static bool reads(int variant, tlf_bsr_format format) {
@@ -100,19 +41,24 @@ static bool allows(tlf_choice request, const tlf_gpu *gpu, int variant) {
                                               : request.variant == variant;
 }
 
-/* The time of the fastest choice that `request` allows, which it puts in *choice. */
-static double fastest(tlf_bsr_format format, const tlf_bsr_counts *counts, int64_t n,
-                      const tlf_gpu *gpu, tlf_choice request, tlf_choice *choice) {
-    double best = INFINITY;
+typedef struct estimate {
+    double ns;
+    tlf_choice choice;
+    const tlf_bsr_listing *listing;
+} estimate;
+
+/* The fastest choice that `request` allows on either listing, for a B of k x n. */
+static estimate fastest(const tlf_bsr_listing *own, const tlf_bsr_listing *stacked, int64_t k,
+                        int64_t n, const tlf_gpu *gpu, tlf_choice request) {
+    estimate best = {.ns = INFINITY};
     for (int i = 0; i < tlf_bsr_names.count; i++) {
-        if (!reads(i, format) || !allows(request, gpu, i))
+        tlf_bsr_work w = {tlf_bsr_variants[i], reads(i, stacked->format) ? stacked : own, 1, n};
+        if (!reads(i, w.listing->format) || !allows(request, gpu, i))
             continue;
-        int cluster = cluster_for(tlf_bsr_variants[i], counts, n, request);
-        cluster = gpu->clusters[cluster] ? cluster : 1;
-        double ns = product_ns(tlf_bsr_variants[i], format, counts, n, cluster, gpu);
-        if (ns < best) {
-            best = ns;
-            *choice = (tlf_choice){.variant = i, .cluster = cluster};
+        for (; w.cluster <= MAX_CLUSTER; w.cluster *= 2) {
+            double ns = may_cluster(w, gpu, request) ? tlf_bsr_product_ns(w, k, gpu) : INFINITY;
+            if (ns < best.ns)
+                best = (estimate){ns, {.variant = i, .cluster = w.cluster}, w.listing};
         }
     }
     return best;
@@ -124,7 +70,7 @@ static tlf_status check_request(tlf_choice request, const tlf_gpu *gpu) {
     TLF_TRY(tlf_check_choices(request, (portable ? 0 : TLF_CHOICE_CLUSTER) | TLF_CHOICE_BAND,
                               tlf_bsr_names));
     int cluster = request.cluster;
-    if (cluster && (cluster > 4 || cluster == 3 || !gpu->clusters[cluster]))
+    if (cluster && (cluster > MAX_CLUSTER || cluster == 3 || !gpu->clusters[cluster]))
         return TLF_REFUSE("exec.variant has cluster=%d; expected 1, 2 or 4, which the device runs",
                           cluster);
     return TLF_OK;
@@ -149,30 +95,47 @@ typedef struct search {
     const tlf_bsr_pattern *fine; /* covers alike, and has no blocks of under 16 rows */
     const tlf_gpu *gpu;
     tlf_choice request;
+    int64_t typical_n;
     double merge_limit; /* the most elements that a merged format may store; negative for none */
 
     double best_ns;
-    tlf_bsr_format best;
-    bool merged;
+    tlf_bsr_formats best;
 } search;
+
+/* The format of a second listing that some variant could read, or all zero. */
+static tlf_bsr_format stacked_format(const search *s, tlf_bsr_format own) {
+    for (int i = 0; own.stack == 1 && own.width == TLF_BSR_STEP_DEPTH && i < tlf_bsr_names.count;
+         i++) {
+        tlf_bsr_variant v = tlf_bsr_variants[i];
+        if (v.height == own.height && v.stack > 1 && allows(s->request, s->gpu, i))
+            return (tlf_bsr_format){own.height, v.stack, own.width};
+    }
+    return (tlf_bsr_format){0};
+}
+
+static double time_at(const search *s, const tlf_bsr_listing *own, const tlf_bsr_listing *stacked,
+                      int64_t n) {
+    return fastest(own, stacked, s->given->cols, n, s->gpu, s->request).ns;
+}
 
 static tlf_status consider(search *s, tlf_bsr_format format) {
     bool merged = !keeps_side(s->given->height, format.height) ||
                   (format.width != s->given->width && !keeps_side(s->given->width, format.width));
     if (merged && s->merge_limit < 0)
         return TLF_OK;
-    tlf_bsr_counts counts;
-    TLF_TRY(tlf_bsr_count(s->fine, format, &counts));
-    if (merged && (double)counts.pieces * format.height * TLF_BSR_SLICE > s->merge_limit)
+    tlf_bsr_listing own = {.format = format}, stacked = {.format = stacked_format(s, format)};
+    TLF_TRY(tlf_bsr_count(s->fine, format, &own.counts));
+    if (merged && (double)own.counts.pieces * format.height * TLF_BSR_SLICE > s->merge_limit)
         return TLF_OK;
-    tlf_choice choice;
-    double ns = fastest(format, &counts, WIDE_N, s->gpu, s->request, &choice) +
-                2 * fastest(format, &counts, NARROW_N, s->gpu, s->request, &choice);
+    if (stacked.format.stack)
+        TLF_TRY(tlf_bsr_count(s->fine, stacked.format, &stacked.counts));
+    double ns = s->typical_n
+                    ? time_at(s, &own, &stacked, s->typical_n)
+                    : time_at(s, &own, &stacked, WIDE_N) + 2 * time_at(s, &own, &stacked, NARROW_N);
     ns *= merged ? MERGING_HANDICAP : 1;
     if (ns < s->best_ns) {
         s->best_ns = ns;
-        s->best = format;
-        s->merged = merged;
+        s->best = (tlf_bsr_formats){format, stacked.format, merged};
     }
     return TLF_OK;
 }
@@ -214,9 +177,9 @@ static tlf_status search_formats(search *s) {
                       s->merge_limit < 0 ? "though no_merge is set" : "past 5 times the storage");
 }
 
-tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
-                                 tlf_choice request, bool may_merge, tlf_bsr_format *format,
-                                 bool *merged) {
+tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
+                                  tlf_choice request, const tlf_bsr_create_args *args,
+                                  tlf_bsr_formats *formats) {
     TLF_TRY(check_request(request, gpu));
     tlf_bsr_pattern cover = {0};
     bool exact = given->height % TLF_BSR_SLICE == 0 && given->width % TLF_BSR_SLICE == 0;
@@ -226,14 +189,14 @@ tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gp
                 .fine = exact ? given : &cover,
                 .gpu = gpu,
                 .request = request,
+                .typical_n = args->typical_n,
                 .best_ns = INFINITY};
     if (status == TLF_OK) {
-        s.merge_limit = may_merge ? merge_limit(&s) : -1;
+        s.merge_limit = args->no_merge ? -1 : merge_limit(&s);
         status = search_formats(&s);
     }
     tlf_bsr_pattern_free(&cover);
-    *format = s.best;
-    *merged = s.merged;
+    *formats = s.best;
     return status;
 }
 
@@ -248,24 +211,27 @@ bool tlf_bsr_crowds_l2(int64_t bytes, const tlf_gpu *gpu) {
 
 /* As many strips as keep a third of L2 for B. Where that is few, the clusters of one round still
  * share what they load, and load least when they read as many bytes of A as of B. */
-static int64_t panel_strips(const tlf_bsr *a, int64_t strip_columns, int64_t clusters,
-                            const tlf_gpu *gpu) {
+static int64_t panel_strips(const tlf_bsr *a, const tlf_bsr_listing *l, int64_t strip_columns,
+                            int64_t strips, int64_t clusters, const tlf_gpu *gpu) {
     double strip_bytes = 2.0 * (double)tlf_max(a->cols, 1) * (double)strip_columns;
-    double band_bytes = 2.0 * (double)a->counts.pieces * a->format.height * TLF_BSR_SLICE /
-                        (double)tlf_max(a->counts.bands, 1);
+    double band_bytes = 2.0 * (double)l->counts.pieces * l->format.height * TLF_BSR_SLICE /
+                        (double)tlf_max(l->counts.bands, 1);
+    /* Over a few rounds, it matters more that the longest tiles of all go first. */
+    if (l->counts.bands * strips <= FEW_ROUNDS * clusters ||
+        !tlf_bsr_crowds_l2((int64_t)strip_bytes * strips, gpu))
+        return strips;
     /* Half as many do where A stays in L2 too, or where stacks sweep B in step with each other. */
-    if (a->format.stack > 1 || !tlf_bsr_crowds_l2(a->storage.bytes, gpu))
+    if (l->format.stack > 1 || !tlf_bsr_crowds_l2(a->storage.bytes, gpu))
         return (int64_t)fmax((double)gpu->l2_bytes / 6 / strip_bytes, 1);
     return (int64_t)fmax((double)gpu->l2_bytes / 3 / strip_bytes,
                          round(sqrt((double)clusters * band_bytes / strip_bytes)));
 }
 
 /* Whether the scheduler warp can place a whole round of units while one tile runs. */
-static bool affords_greedy(const tlf_bsr *a, tlf_bsr_variant v, int cluster, int64_t clusters) {
-    return v.arch == TLF_SM90 && clusters <= TLF_BSR_GREEDY_CLUSTERS &&
-           a->counts.longest < TLF_BSR_GREEDY_STEPS &&
-           (double)clusters * PLACING_NS <
-               mean_tile_ns(v, &a->counts, step_ns(v, a->format, &a->counts, cluster));
+static bool affords_greedy(tlf_bsr_work w, int64_t clusters, const tlf_gpu *gpu) {
+    return w.variant.arch == TLF_SM90 && clusters <= TLF_BSR_GREEDY_CLUSTERS &&
+           w.listing->counts.longest < TLF_BSR_GREEDY_STEPS &&
+           (double)clusters * PLACING_NS < tlf_bsr_mean_tile_ns(w, gpu);
 }
 
 /* Whether an outsized tile is a large part of one block's work. Its epilogue counts as a step. */
@@ -284,18 +250,21 @@ static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *g
                                 tlf_bsr_plan *plan) {
     tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
     int cluster = plan->choice.cluster;
-    int64_t bands = problem->a->counts.bands, strips = strips_for(v, problem->n, cluster);
+    const tlf_bsr_listing *l = plan->listing;
+    tlf_bsr_work work = {v, l, cluster, problem->n};
+    int64_t bands = l->counts.bands, strips = tlf_bsr_strips(work);
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
     int64_t clusters = tlf_min(tlf_bsr_workers(plan->choice.variant, cluster, gpu), bands * strips);
     int64_t panel =
-        band ? band : panel_strips(problem->a, (int64_t)v.columns * cluster, clusters, gpu);
+        band ? band
+             : panel_strips(problem->a, l, (int64_t)v.columns * cluster, strips, clusters, gpu);
     plan->choice.band = (int)tlf_clamp(tlf_min(panel, strips), 1, MAX_PANEL_STRIPS);
-    bool greedy = bands * strips > clusters && affords_greedy(problem->a, v, cluster, clusters);
-    if (v.arch == TLF_SM80 && deals_badly(&problem->a->counts, strips, clusters))
+    bool greedy = bands * strips > clusters && affords_greedy(work, clusters, gpu);
+    if (v.arch == TLF_SM80 && deals_badly(&l->counts, strips, clusters))
         clusters = bands * strips;
     plan->schedule = (tlf_bsr_schedule){.clusters = (int32_t)clusters,
                                         .bands = (int32_t)bands,
-                                        .outsized = (int32_t)problem->a->counts.outsized,
+                                        .outsized = (int32_t)l->counts.outsized,
                                         .strips = (int32_t)strips,
                                         .panel_strips = plan->choice.band,
                                         .greedy = greedy};
@@ -311,14 +280,15 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
                             tlf_bsr_plan *plan) {
     const tlf_bsr *a = problem->a;
     TLF_TRY(check_request(request, gpu));
-    if (request.variant != TLF_ANY_VARIANT && !reads(request.variant, a->format))
+    estimate best = fastest(&a->own, &a->stacked, a->cols, problem->n, gpu, request);
+    if (!best.listing)
         return TLF_REFUSE("exec.variant is %s, but the plan stores blocks of height %d in stacks "
                           "of %d; give the variant when making the plan",
-                          tlf_bsr_names.names[request.variant], a->format.height, a->format.stack);
-    *plan = (tlf_bsr_plan){0};
-    fastest(a->format, &a->counts, problem->n, gpu, request, &plan->choice);
+                          tlf_bsr_names.names[request.variant], a->own.format.height,
+                          a->own.format.stack);
+    *plan = (tlf_bsr_plan){.choice = best.choice, .listing = best.listing};
     tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
-    if (a->counts.steps && problem->n && !reads_in_place(v, &problem->b)) {
+    if (a->own.counts.steps && problem->n && !reads_in_place(v, &problem->b)) {
         plan->staged_stride = tlf_round_up(problem->b.length, LINE_ALIGNMENT);
         plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
@@ -337,8 +307,8 @@ static double pairing_ns(tlf_bsr_variant v, const tlf_bsr_operands *views, const
     counts.steps = (pairs + tlf_min(pairs, counts.bands) * (per_step - 1) / 2) / per_step;
     counts.pieces = counts.steps * TLF_BSR_STEP_SLICES;
     int64_t staged = tlf_bsr_staged_cells(&views->a) + tlf_bsr_staged_cells(&views->b);
-    return product_ns(v, (tlf_bsr_format){v.height, 1, (int32_t)box}, &counts, 1, 1, gpu) +
-           (staged ? PASS_NS + 2.0 * TLF_BSR_CELL * (double)staged / PASS_BYTES_PER_NS : 0);
+    tlf_bsr_listing tiles = {.format = {v.height, 1, (int32_t)box}, .counts = counts};
+    return tlf_bsr_tiles_ns((tlf_bsr_work){v, &tiles, 1, 1}, gpu) + tlf_bsr_staging_ns(staged);
 }
 
 /* Equal panels that each fit a third of L2, but are no narrower than a square round of tiles. */

@@ -10,12 +10,20 @@
 /* The tallest blocks that add the fewest zeros, with a stack of 1. */
 tlf_bsr_format tlf_bsr_plain_format(const tlf_bsr_pattern *given);
 
-tlf_status tlf_bsr_choose_format(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
-                                 tlf_choice request, bool may_merge, tlf_bsr_format *format,
-                                 bool *merged);
+typedef struct tlf_bsr_formats {
+    tlf_bsr_format own;
+    tlf_bsr_format stacked; /* of a second listing of the same pieces; all zero if there is none */
+    bool merged;
+} tlf_bsr_formats;
+
+/* Of `args`, it reads no_merge and typical_n. */
+tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
+                                  tlf_choice request, const tlf_bsr_create_args *args,
+                                  tlf_bsr_formats *formats);
 
 typedef struct tlf_bsr_plan {
     tlf_choice choice;
+    const tlf_bsr_listing *listing;
     tlf_bsr_schedule schedule;
     size_t workspace_bytes; /* if not 0, a first pass copies B there */
     int64_t staged_stride;  /* between the lines of that copy */

@@ -20,11 +20,11 @@ typedef struct draft {
 
 /* The CPU's tile divides both stored blocks, so it reads them in place. */
 static tlf_status choose_tile(const tlf_call *call, const draft *d, tlf_bsr_product *p) {
-    p->box = (int32_t)tlf_min(tlf_bsr_box(p->a->format), p->b->format.height);
+    p->box = (int32_t)tlf_min(tlf_bsr_box(p->a->own.format), p->b->own.format.height);
     if (!call->gpu) {
         p->bound = call->exec.variant ? call->choice : (tlf_choice){.variant = TLF_ANY_VARIANT};
-        p->height = p->a->format.height;
-        p->columns = (int32_t)tlf_gcd(p->b->format.width, CPU_COLUMNS);
+        p->height = p->a->own.format.height;
+        p->columns = (int32_t)tlf_gcd(p->b->own.format.width, CPU_COLUMNS);
         return TLF_OK;
     }
     TLF_TRY(tlf_bsr_choose_pairing(&d->stored, p->box, call->gpu, call->choice, &p->bound));

@@ -11,7 +11,7 @@
 struct Sources {
     static constexpr int STAGES = 32 / STAGE_SLICES;
 
-    int a_piece; // negative for none
+    int a_piece; // with a dense B, the first of the slice's step; -TLF_BSR_STEP_SLICES for none
     int b_at;    // a k, or a cell of a sparse B; from p.b_end on, none
 
     // From a stage that is a multiple of STAGES. Nothing here waits for the loads.
@@ -20,10 +20,12 @@ struct Sources {
         int slice = lane_index() % TLF_BSR_STEP_SLICES, index = tile.first_step + step;
         bool exists = step < tile.steps, sparse = b_is_sparse(p);
         const int32_t *b = sparse ? p.pair_steps[index].b_cell : p.steps[index].k;
-        a_piece = exists ? index * TLF_BSR_STEP_SLICES + slice : -1;
+        const int32_t *a =
+            sparse ? p.pair_steps[index].a_piece + slice : &p.steps[index].first_piece;
+        a_piece = -TLF_BSR_STEP_SLICES;
         b_at = p.b_end;
-        if (exists && sparse)
-            a_piece = __ldg(p.pair_steps[index].a_piece + slice);
+        if (exists)
+            a_piece = __ldg(a);
         if (exists)
             b_at = __ldg(b + slice);
     }
@@ -81,6 +83,7 @@ struct Loader {
     DEVICE void copy_a(const Sources &sources, int stage, uint32_t to) const {
         int slice = threadIdx.x / PIECE_THREADS, at = threadIdx.x % PIECE_THREADS * 16;
         int piece = Sources::of(sources.a_piece, stage, slice);
+        piece += b_is_sparse(p) ? 0 : (unsigned)stage % STEP_STAGES * STAGE_SLICES + slice;
         const char *from = (const char *)p.pieces + at + (int64_t)piece * S::PIECE_BYTES;
         to += S::A_AT + slice * S::PIECE_BYTES + at;
 #pragma unroll

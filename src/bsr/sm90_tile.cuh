@@ -10,6 +10,7 @@
 constexpr int SLICE = TLF_BSR_SLICE, SLICES = TLF_BSR_STEP_SLICES;
 constexpr int CHUNK = TLF_BSR_STRIP; // the side of a square of out that is stored as one box
 constexpr int CHUNK_BYTES = CHUNK * CHUNK * 2;
+constexpr int PRODUCERS = 3; // warps
 
 template <int HEIGHT_, int STACK_, int COLUMNS_>
 struct Shape {
@@ -31,20 +32,28 @@ struct Shape {
     static constexpr int ROOM = TLF_BSR_SHARED_BYTES - 1024;
     static constexpr int OUT_BYTES = CONSUMERS * 2 * CHUNK_BYTES;
     static constexpr bool BUFFERS_OUT = ROOM - OUT_BYTES >= 3 * STAGE_BYTES;
-    static constexpr int STAGES = (ROOM - BUFFERS_OUT * OUT_BYTES) / STAGE_BYTES;
+    static constexpr int RING_BYTES = ROOM - BUFFERS_OUT * OUT_BYTES;
 
-    static constexpr int OUT_AT = STAGES * STAGE_BYTES;
+    // A stack's steps seldom have all their pieces, so its stages are packed one after another.
+    // Each has a header with its mask and its offset.
+    static constexpr bool PACKED = STACK > 1;
+    static constexpr int STAGES = PACKED ? 8 : RING_BYTES / STAGE_BYTES;
+
+    static constexpr int OUT_AT = PACKED ? RING_BYTES : STAGES * STAGE_BYTES;
     static constexpr int BARRIERS_AT = ROOM;
-    static constexpr int MASKS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
-    static constexpr int QUEUE_AT = MASKS_AT + 16 * STAGES;
+    static constexpr int HEADERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
+    static constexpr int QUEUE_AT = HEADERS_AT + 16 * STAGES;
 
     static_assert(STACK == 1 || TRANSPOSED, "only wgmma's N can be a short block's height");
     static_assert(CONSUMERS <= 2 && WIDTH <= 256 && WIDTH % CHUNK == 0, "128 accumulators at most");
-    static_assert(STAGE_BYTES % 1024 == 0 && STAGES >= 3, "swizzled tiles start on 1024 bytes");
+    static_assert(STAGE_BYTES % 1024 == 0 && OUT_AT % 1024 == 0,
+                  "swizzled tiles start on 1024 bytes");
 
     static DEVICE uint32_t b_at(uint32_t stage) { return shared_base() + stage * STAGE_BYTES; }
     static DEVICE uint32_t a_at(uint32_t stage) { return b_at(stage) + B_BYTES; }
-    static DEVICE uint32_t mask_at(uint32_t stage) { return shared_base() + MASKS_AT + 8 * stage; }
+    static DEVICE uint32_t header_at(uint32_t stage) {
+        return shared_base() + HEADERS_AT + 16 * stage;
+    }
     static DEVICE Ring<STAGES> ring() { return Ring<STAGES>(shared_base() + BARRIERS_AT); }
 
     // Where a consumer's fragment starts in the tile.
@@ -73,7 +82,9 @@ struct TileQueue {
 
     Ring<DEPTH> ring{shared_base() + S::QUEUE_AT};
 
-    DEVICE void init(bool producer_reads) const { ring.init(1, producer_reads + 4 * S::CONSUMERS); }
+    DEVICE void init(bool producers_read) const {
+        ring.init(1, producers_read * PRODUCERS + 4 * S::CONSUMERS);
+    }
     DEVICE uint32_t slot() const { return ring.barriers + Ring<DEPTH>::BYTES + 16 * ring.stage; }
 
     DEVICE void push(Tile tile) {

@@ -13,8 +13,9 @@ static tlf_status check_size(const char *name, int64_t size, int least) {
 }
 
 tlf_status tlf_bsr_check_create(const tlf_bsr_create_args *args) {
-    if (args->reserved)
-        return TLF_INVALID("reserved is %d; expected 0", args->reserved);
+    if (args->typical_n < 0)
+        return TLF_INVALID("typical_n is %d; expected 0 or more", args->typical_n);
+    TLF_TRY(tlf_check_extent("typical_n", args->typical_n));
     TLF_TRY(check_size("rows", args->rows, 0));
     TLF_TRY(check_size("cols", args->cols, 0));
     TLF_TRY(tlf_check_tensor("row_offsets", &args->row_offsets, INDEX_TYPES, 1, 1));

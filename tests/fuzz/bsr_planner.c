@@ -99,6 +99,7 @@ static tlf_bsr *draw_plan(tlf_dtype dtype, int64_t rows, tlf_bsr_info *info, boo
     tlf_bsr_create_args args = {
         .struct_size = sizeof args, .exec = draw_exec(), .rows = rows, .cols = cols};
     args.no_merge = one_in(2);
+    args.typical_n = one_in(2) ? 0 : (int32_t)draw_extent(64, 1 << 24);
     draw_indices(&p);
     const char *damaged = one_in(16) ? damage(&p) : NULL;
     args.row_offsets = index_tensor(p.offsets, p.block_rows + 1);

@@ -40,6 +40,18 @@ def test_narrow_and_odd_widths(device, n, out_dtype):
     assert check_bsr(BlockSparse(dense, 16), dense, n, out_dtype=out_dtype).dtype == out_dtype
 
 
+def test_a_plan_for_a_typical_n_serves_any_other(device):
+    dense = block_sparse(device, F16, 1920, 1024, (32, 32))
+    a = BlockSparse(dense, 32, typical_n=16)
+    for n in 16, 600:
+        check_bsr(a, dense, n)
+    for bad in -1, 2**32 + 16:
+        with pytest.raises(ValueError, match=f"typical_n is {bad}"):
+            BlockSparse(dense, 32, typical_n=bad)
+    with pytest.raises(TypeError, match="typical_n"):
+        BlockSparse(dense, 32, typical_n=16.0)
+
+
 LAYOUTS = {
     "rows": lambda x: x,
     "columns": lambda x: x.T.contiguous().T,
@@ -234,6 +246,21 @@ def test_sparse_times_sparse_outputs(device, layout, out_dtype):
     out = LAYOUTS[layout](x.new_full((520, 264), NAN, dtype=out_dtype))
     assert bsr_matmul(a, b, out=out) is out
     assert_product(out, *product(x, y.T))
+
+
+def test_a_plan_of_64_by_64_serves_every_variant_of_that_height(device):
+    """On Hopper its values are listed both by block row and in stacks of four."""
+    x, y = (block_sparse(device, F16, *shape, (64, 64)) for shape in ((700, 900), (900, 200)))
+    a, b = BlockSparse(x, 64, merge=False), BlockSparse(y, 64, merge=False)
+    names = [name for name in variants("bsr_matmul", device) if "_h64" in name or device == "cpu"]
+    assert names
+    for dense in x, x.abs():
+        a.update(dense)
+        want = product(dense, y.T)
+        for name in names:
+            out = y.new_full((700, 200), NAN)
+            assert_product(bsr_matmul(a, y, out=out, variant=name), *want)
+        assert_product(bsr_matmul(a, b), *want)
 
 
 def test_sparse_times_sparse_variants(device):

@@ -22,9 +22,11 @@ class BlockSparseLinear(Stored):
 
     Args:
         weight, block, dtype: as `BlockSparse` takes them; the weight is [out, in].
+        typical_n: the tokens in a usual call, as `BlockSparse` takes it.
     """
 
     bias: nn.Parameter | None
+    _typical_n = 0  # for a pickle that has none
 
     def __init__(
         self,
@@ -33,8 +35,10 @@ class BlockSparseLinear(Stored):
         bias: Tensor | None = None,
         *,
         dtype: torch.dtype | None = None,
+        typical_n: int = 0,
     ) -> None:
         super().__init__()
+        self._typical_n = typical_n
         dtype = value_type(dtype, weight)
         blocks = to_blocks(weight, None if block is None else block_pair(block), dtype)
         self.out_features, self.in_features = blocks.shape
@@ -43,14 +47,14 @@ class BlockSparseLinear(Stored):
 
     @classmethod
     def from_dense(
-        cls, linear: nn.Module, block: int | Pair, sparsity: float = 0.0
+        cls, linear: nn.Module, block: int | Pair, sparsity: float = 0.0, *, typical_n: int = 0
     ) -> "BlockSparseLinear":
         """Drops a Linear's or Conv1D's zero blocks, after clearing the weakest `sparsity` share."""
         weight, bias = linear_parts(linear)
-        return cls(prune_blocks(weight, block, sparsity), block, bias)
+        return cls(prune_blocks(weight, block, sparsity), block, bias, typical_n=typical_n)
 
     def _plan(self, blocks: Blocks, dtype: torch.dtype, device: torch.device | str) -> None:
-        self.matrix = BlockSparse(blocks, dtype=dtype, device=device)
+        self.matrix = BlockSparse(blocks, dtype=dtype, device=device, typical_n=self._typical_n)
         values = blocks.values.to("cpu", dtype, copy=True).contiguous()
         self._blocks = Blocks(
             blocks.shape, self.matrix.row_offsets, self.matrix.col_indices, values

@@ -1,5 +1,6 @@
 /* What must hold for any plan, on random problems and made-up GPUs. The recorder checks each
  * launch. Nothing here says which variant should win, so the cost models are free to change. */
+#include "bsr/layout.h"
 #include "bsr/schedule.h"
 #include "core/tensor.h"
 #include "plan/recorder.h"
@@ -114,6 +115,38 @@ TEST(the_sparse_schedule_lists_each_unit_once) {
     }
 }
 
+/* The first piece of the block at (row, k), or -1. */
+static int32_t piece_at(const tlf_bsr_layout *layout, int32_t row, int32_t k) {
+    for (const tlf_bsr_step *s = layout->steps; s < layout->steps + layout->counts.steps; s++) {
+        int bit = (row - s->row) / 64 * TLF_BSR_STEP_SLICES;
+        if (s->k[0] == k && row >= s->row && bit < 64 && s->mask >> bit & 1)
+            return s->first_piece + __builtin_popcountll(s->mask & (((uint64_t)1 << bit) - 1));
+    }
+    return -1;
+}
+
+TEST(both_listings_find_each_block_in_the_same_place) {
+    int64_t compared = 0;
+    for (int i = 0; i < 100; i++) {
+        begin_trial();
+        call c = create_call(TLF_F16, up_to(900), up_to(900), 64, 64, (int)between(5, 100));
+        tlf_bsr_pattern pattern = {0};
+        tlf_bsr_layout single, stacked;
+        SUCCEEDS(tlf_bsr_pattern_read(&c.create, &pattern));
+        SUCCEEDS(tlf_bsr_lay_out(&pattern, (tlf_bsr_format){64, 1, 64}, &single));
+        SUCCEEDS(tlf_bsr_lay_out(&pattern, (tlf_bsr_format){64, 4, 64}, &stacked));
+        SUCCEEDS(tlf_bsr_share_pieces(&stacked, 64, &single));
+        CHECK(single.counts.pieces == stacked.counts.pieces);
+        for (const tlf_bsr_step *s = single.steps; s < single.steps + single.counts.steps; s++)
+            CHECK(s->first_piece == piece_at(&stacked, s->row, s->k[0]));
+        compared += single.counts.steps;
+        tlf_bsr_layout_free(&single);
+        tlf_bsr_layout_free(&stacked);
+        tlf_bsr_pattern_free(&pattern);
+    }
+    CHECK(compared > 0);
+}
+
 TEST(conversions_and_merges) {
     for (int i = 0; i < TRIALS; i++) {
         const tlf_gpu *gpu = begin_trial();
@@ -125,4 +158,5 @@ TEST(conversions_and_merges) {
 }
 
 RUN(CASE(attention), CASE(attention_at_the_size_limits), CASE(nvfp4_gemm), CASE(block_sparse),
-    CASE(the_sparse_schedule_lists_each_unit_once), CASE(conversions_and_merges))
+    CASE(the_sparse_schedule_lists_each_unit_once),
+    CASE(both_listings_find_each_block_in_the_same_place), CASE(conversions_and_merges))

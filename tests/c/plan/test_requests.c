@@ -113,6 +113,38 @@ TEST(a_free_plan_refuses_variants_of_another_height) {
             REFUSES(c, tlf_bsr_names.names[i], "", tlf_bsr_names.names[i]);
 }
 
+static tlf_call_info choice_for(int64_t n) {
+    call c = matmul_call(last_plan(), n);
+    tlf_call_info info;
+    SUCCEEDS(provide_workspace(&c, &info));
+    return info;
+}
+
+static void use_full_size_gpu(void) {
+    use_gpu();
+    while (make_up_gpu()->sms != 132) {
+    }
+}
+
+/* A stack is 256 rows, so with a narrow b this matrix would keep 8 multiprocessors busy. */
+TEST(a_small_typical_n_keeps_short_blocks_out_of_stacks) {
+    use_full_size_gpu();
+    call create = create_call(TLF_F16, 2048, 2048, 32, 32, 30);
+    SUCCEEDS(submit(&create));
+    CHECK(strstr(choice_for(16).variant, "_h32x8_"));
+    create.create.typical_n = 16;
+    SUCCEEDS(submit(&create));
+    CHECK(strstr(choice_for(16).variant, "_h64_"));
+}
+
+TEST(blocks_of_64_are_stacked_only_for_a_wide_b) {
+    use_full_size_gpu();
+    call create = create_call(TLF_F16, 2048, 2048, 64, 64, 40);
+    SUCCEEDS(submit(&create));
+    CHECK(strstr(choice_for(16).variant, "_h64_"));
+    CHECK(strstr(choice_for(2048).variant, "_h64x4_"));
+}
+
 static const tlf_tensor *an_input_of(const call *c) {
     switch (c->entry) {
     case ATTENTION:
@@ -156,4 +188,6 @@ TEST(workspaces) {
 }
 
 RUN(CASE(attention_variants), CASE(nvfp4_variants), CASE(block_sparse_variants),
-    CASE(a_free_plan_refuses_variants_of_another_height), CASE(workspaces))
+    CASE(a_free_plan_refuses_variants_of_another_height),
+    CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
+    CASE(blocks_of_64_are_stacked_only_for_a_wide_b), CASE(workspaces))

@@ -234,6 +234,7 @@ call random_create(tlf_dtype dtype) {
     note("bsr: %ld x %ld in blocks of %ld x %ld", rows, cols, height, width);
     call c = create_call(dtype, rows, cols, height, width, ONE_OF(0, 5, 25, 100));
     c.create.no_merge = ONE_IN(3);
+    c.create.typical_n = ONE_IN(3) ? (int32_t)up_to(4096) : 0;
     return c;
 }
 

@@ -215,7 +215,7 @@ TEST(bsr_create_args_layout) {
     FIELD(168, tlf_tensor, col_indices);
     FIELD(264, tlf_tensor, values);
     FIELD(360, int32_t, no_merge);
-    FIELD(364, int32_t, reserved);
+    FIELD(364, int32_t, typical_n);
 }
 
 TEST(bsr_info_layout) {

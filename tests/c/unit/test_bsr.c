@@ -10,7 +10,8 @@
 
 TEST(shapes_of_a_new_plan) {
     call good = sample_call(BSR_CREATE);
-    INVALID("reserved is 1", C.reserved = 1);
+    INVALID("typical_n is -1", C.typical_n = -1);
+    UNSUPPORTED("typical_n is 1073741825", C.typical_n = (1 << 30) + 1);
     INVALID("rows is -1", C.rows = -1);
     INVALID("cols is -1", C.cols = -1);
     UNSUPPORTED("cols is 1073741825", C.cols = (1 << 30) + 1);
