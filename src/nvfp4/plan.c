@@ -89,7 +89,8 @@ static double run_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
  * likely it is to fit as many narrow ones. */
 static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant *v,
                              tlf_choice choice, int64_t slots, int64_t column_tiles) {
-    static const double deviations[] = {-0.25, 0, 0.25};
+    /* Together these have the variance of a rounding, 1 / 12. */
+    static const double deviations[] = {-0.45, 0, 0.45}, chances[] = {0.2, 0.6, 0.2};
     double occupied = fmax(ceil(p->batch * (double)p->m / (p->m + 0.5 * p->batch)), 1), cycles = 0;
     double typical = (double)p->m / v->tokens + 0.5 * occupied;
     double fewest = fmax((double)tlf_ceil_div(p->m, v->tokens), occupied);
@@ -99,9 +100,9 @@ static double grouped_cycles(const tlf_nvfp4_problem *p, const tlf_nvfp4_variant
         workload w = {(int64_t)token_tiles * column_tiles, per_group, choice.splits,
                       fmax(1 - per_group * (v->tokens - v->narrow) / v->tokens, 0)};
         w.splits = w.tiles * w.splits <= slots ? w.splits : 1;
-        cycles += run_cycles(p, v, slots, w);
+        cycles += chances[i] * run_cycles(p, v, slots, w);
     }
-    return cycles / TLF_COUNT(deviations);
+    return cycles;
 }
 
 /* The tiles, or for groups a bound on them. The rows past the last group count as one more. */
