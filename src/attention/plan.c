@@ -194,11 +194,16 @@ static tlf_status check_request(const tlf_attention_problem *p, tlf_choice reque
     return tlf_check_choices(request, TLF_CHOICE_SPLITS, tlf_attention_names);
 }
 
-/* The portable kernel's small tiles are all general, and serve plain problems too. */
-static bool is_candidate(const tlf_attention_variant *v, const tlf_gpu *gpu, int dim,
-                         bool general) {
-    return v->arch == gpu->arch && v->dim == padded_dim(dim) &&
-           (v->general == general || (v->general && v->arch == TLF_SM80));
+/* The portable kernel's small tiles are all general, and serve plain problems too. On Hopper, rows
+ * that fit the smallest tile gain nothing from a taller one. */
+static bool is_candidate(const tlf_attention_problem *p, const tlf_attention_variant *v,
+                         const tlf_gpu *gpu, bool general) {
+    if (v->arch != gpu->arch || v->dim != padded_dim(p->dim))
+        return false;
+    if (v->arch == TLF_SM80)
+        return v->general || !general;
+    bool few_rows = p->batch.max_queries * (int64_t)p->heads <= 64 * (int64_t)p->kv_heads;
+    return v->general == general && (v->rows == 64 || !few_rows);
 }
 
 tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_gpu *gpu,
@@ -208,7 +213,7 @@ tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_gpu 
     double best = INFINITY;
     for (int i = 0; i < TLF_COUNT(names); i++) {
         const tlf_attention_variant *v = &tlf_attention_variants[i];
-        if (request.variant == TLF_ANY_VARIANT ? !is_candidate(v, gpu, p->dim, general)
+        if (request.variant == TLF_ANY_VARIANT ? !is_candidate(p, v, gpu, general)
                                                : request.variant != i)
             continue;
         tiling t = tile_with(p, v);

@@ -1,20 +1,24 @@
 #include "bsr/cost.h"
 
+#include "bsr/params.h"
+
 #include <math.h>
 
 /* One multiprocessor. These are fitted together, to every variant's times on the benchmark's shapes
- * and on bench/tuning/draw.py's seeds 1 to 7, so none is exactly the rate that it names. */
-static const double FLOPS_PER_NS = 8300, OUTPUTS_PER_NS = 13;
-static const double TILE_NS = 140;         /* the restart after an epilogue */
-static const double UNBUFFERED_NS = 1600;  /* more, where the consumers wait for their stores */
-static const double STEP_NS = 46;          /* beyond its arithmetic */
-static const double STACKED_STEP_NS = 120; /* a step of a stack overlaps little with the next */
-static const double STACKED_RUN_NS = 38;   /* the least that a run of pieces takes */
-static const double BOX_NS = 10;           /* each load of B beyond a step's first */
+ * and on bench/tuning/draw.py's seeds 1 to 9, so none is exactly the rate that it names. */
+static const double FLOPS_PER_NS = 7800, OUTPUTS_PER_NS = 17;
+static const double TILE_NS = 140;        /* the restart after an epilogue */
+static const double UNBUFFERED_NS = 1300; /* more, where the consumers wait for their stores */
+static const double STEP_NS = 43;         /* beyond its arithmetic */
+static const double STACKED_STEP_NS = 69; /* a step of a stack overlaps little with the next */
+static const double STACKED_RUN_NS = 38;  /* the least that a run of pieces takes */
+static const double BOX_NS = 5.7;         /* each box of B beyond a step's first */
+static const double STRIP_NS = 11;        /* each further load, where a box comes strip by strip */
 
 /* The whole device, from the same fit. A pass counts the bytes that it writes. */
-static const double L2_BYTES_PER_NS = 9600, DRAM_BYTES_PER_NS = 2300;
-static const double LAUNCH_NS = 2800, CLUSTER_LAUNCH_NS = 310;
+static const double L2_BYTES_PER_NS = 9600, DRAM_BYTES_PER_NS = 2400;
+static const double POWER_FLOPS_PER_NS = 900e3; /* what the power limit allows */
+static const double LAUNCH_NS = 2800, CLUSTER_LAUNCH_NS = 240;
 static const double PASS_NS = 2000, PASS_BYTES_PER_NS = 1300;
 
 /* The portable kernels on one multiprocessor, estimated from its peaks. */
@@ -22,14 +26,14 @@ static const double PORTABLE_FLOPS_PER_NS = 4200, PORTABLE_BYTES_PER_NS = 50;
 static const double PORTABLE_TILE_NS = 600, PORTABLE_OUTPUTS_PER_NS = 20;
 
 int64_t tlf_bsr_strips(tlf_bsr_work w) {
-    return tlf_ceil_div(w.n, (int64_t)w.variant.columns * w.cluster);
+    return tlf_ceil_div(w.b.n, (int64_t)w.variant.columns * w.cluster);
 }
 
 static int64_t units_of(tlf_bsr_work w) {
     return w.listing->counts.bands * tlf_bsr_strips(w);
 }
 
-/* The mean step takes as long as the slower of its arithmetic and its loads. */
+/* The mean step takes as long as its own arithmetic, or its share of L2 and of power. */
 static double step_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
     tlf_bsr_variant v = w.variant;
     double pieces = (double)w.listing->counts.pieces / (double)tlf_max(w.listing->counts.steps, 1);
@@ -44,7 +48,10 @@ static double step_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
     double compute = v.stack == 1 ? STEP_NS + pieces * piece_ns
                                   : STACKED_STEP_NS + pieces * fmax(piece_ns, STACKED_RUN_NS / run);
     double busy = (double)tlf_min(units_of(w), gpu->clusters[w.cluster]) * w.cluster;
-    return fmax(compute, bytes * busy / L2_BYTES_PER_NS) + (boxes - 1) * BOX_NS;
+    double shared = busy * fmax(bytes / L2_BYTES_PER_NS,
+                                2 * pieces * piece_size * v.columns / POWER_FLOPS_PER_NS);
+    int strips = w.b.row_major && w.b.n % TLF_BSR_STRIP ? v.columns / TLF_BSR_STRIP : 1;
+    return fmax(compute, shared) + (boxes - 1) * BOX_NS + boxes * (strips - 1) * STRIP_NS;
 }
 
 static double epilogue_ns(tlf_bsr_variant v) {
@@ -68,14 +75,14 @@ double tlf_bsr_tiles_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
 }
 
 /* The tiles' work and DRAM's overlap, but not fully: this lies between their maximum and sum. */
-double tlf_bsr_product_ns(tlf_bsr_work w, int64_t k, const tlf_gpu *gpu) {
+double tlf_bsr_product_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
     double tiles = tlf_bsr_tiles_ns(w, gpu);
     if (w.variant.arch == TLF_SM80)
         return tiles;
     const tlf_bsr_counts *counts = &w.listing->counts;
     double rows = (double)counts->bands * w.variant.height * w.variant.stack;
     double elements = (double)counts->pieces * w.variant.height * TLF_BSR_SLICE +
-                      ((double)k + rows) * (double)w.n;
+                      ((double)w.b.k + rows) * (double)w.b.n;
     double dram = 2 * elements / DRAM_BYTES_PER_NS;
     return LAUNCH_NS + (w.cluster > 1 ? CLUSTER_LAUNCH_NS : 0) +
            cbrt(tiles * tiles * tiles + dram * dram * dram);

@@ -26,7 +26,7 @@ static bool may_cluster(tlf_bsr_work w, const tlf_gpu *gpu, tlf_choice request) 
         return w.cluster == 1;
     if (request.cluster)
         return w.cluster == request.cluster;
-    int64_t tiles = tlf_ceil_div(w.n, w.variant.columns);
+    int64_t tiles = tlf_ceil_div(w.b.n, w.variant.columns);
     return w.cluster == 1 || (w.cluster == 2 && gpu->clusters[2] && (tiles % 2 == 0 || tiles > 16));
 }
 
@@ -47,16 +47,16 @@ typedef struct estimate {
     const tlf_bsr_listing *listing;
 } estimate;
 
-/* The fastest choice that `request` allows on either listing, for a B of k x n. */
-static estimate fastest(const tlf_bsr_listing *own, const tlf_bsr_listing *stacked, int64_t k,
-                        int64_t n, const tlf_gpu *gpu, tlf_choice request) {
+/* The fastest choice that `request` allows on either listing. */
+static estimate fastest(const tlf_bsr_listing *own, const tlf_bsr_listing *stacked,
+                        tlf_bsr_b_shape b, const tlf_gpu *gpu, tlf_choice request) {
     estimate best = {.ns = INFINITY};
     for (int i = 0; i < tlf_bsr_names.count; i++) {
-        tlf_bsr_work w = {tlf_bsr_variants[i], reads(i, stacked->format) ? stacked : own, 1, n};
+        tlf_bsr_work w = {tlf_bsr_variants[i], reads(i, stacked->format) ? stacked : own, 1, b};
         if (!reads(i, w.listing->format) || !allows(request, gpu, i))
             continue;
         for (; w.cluster <= MAX_CLUSTER; w.cluster *= 2) {
-            double ns = may_cluster(w, gpu, request) ? tlf_bsr_product_ns(w, k, gpu) : INFINITY;
+            double ns = may_cluster(w, gpu, request) ? tlf_bsr_product_ns(w, gpu) : INFINITY;
             if (ns < best.ns)
                 best = (estimate){ns, {.variant = i, .cluster = w.cluster}, w.listing};
         }
@@ -115,7 +115,7 @@ static tlf_bsr_format stacked_format(const search *s, tlf_bsr_format own) {
 
 static double time_at(const search *s, const tlf_bsr_listing *own, const tlf_bsr_listing *stacked,
                       int64_t n) {
-    return fastest(own, stacked, s->given->cols, n, s->gpu, s->request).ns;
+    return fastest(own, stacked, (tlf_bsr_b_shape){s->given->cols, n, true}, s->gpu, s->request).ns;
 }
 
 static tlf_status consider(search *s, tlf_bsr_format format) {
@@ -246,12 +246,16 @@ int tlf_bsr_workers(int variant, int cluster, const tlf_gpu *gpu) {
     return gpu->clusters[cluster] * (int)tlf_clamp(fit, 1, v.blocks);
 }
 
+static tlf_bsr_b_shape shape_of_b(const tlf_bsr_problem *problem) {
+    return (tlf_bsr_b_shape){problem->a->cols, problem->n, !problem->b.column_major};
+}
+
 static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu, int band,
                                 tlf_bsr_plan *plan) {
     tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
     int cluster = plan->choice.cluster;
     const tlf_bsr_listing *l = plan->listing;
-    tlf_bsr_work work = {v, l, cluster, problem->n};
+    tlf_bsr_work work = {v, l, cluster, shape_of_b(problem)};
     int64_t bands = l->counts.bands, strips = tlf_bsr_strips(work);
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
     int64_t clusters = tlf_min(tlf_bsr_workers(plan->choice.variant, cluster, gpu), bands * strips);
@@ -280,7 +284,7 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
                             tlf_bsr_plan *plan) {
     const tlf_bsr *a = problem->a;
     TLF_TRY(check_request(request, gpu));
-    estimate best = fastest(&a->own, &a->stacked, a->cols, problem->n, gpu, request);
+    estimate best = fastest(&a->own, &a->stacked, shape_of_b(problem), gpu, request);
     if (!best.listing)
         return TLF_REFUSE("exec.variant is %s, but the plan stores blocks of height %d in stacks "
                           "of %d; give the variant when making the plan",
@@ -308,7 +312,8 @@ static double pairing_ns(tlf_bsr_variant v, const tlf_bsr_operands *views, const
     counts.pieces = counts.steps * TLF_BSR_STEP_SLICES;
     int64_t staged = tlf_bsr_staged_cells(&views->a) + tlf_bsr_staged_cells(&views->b);
     tlf_bsr_listing tiles = {.format = {v.height, 1, (int32_t)box}, .counts = counts};
-    return tlf_bsr_tiles_ns((tlf_bsr_work){v, &tiles, 1, 1}, gpu) + tlf_bsr_staging_ns(staged);
+    return tlf_bsr_tiles_ns((tlf_bsr_work){v, &tiles, 1, {.n = 1}}, gpu) +
+           tlf_bsr_staging_ns(staged);
 }
 
 /* Equal panels that each fit a third of L2, but are no narrower than a square round of tiles. */
