@@ -37,6 +37,21 @@ CONVERSIONS = ("merge", "quantize", "dequantize", "repack")
 # Processes, and threads in each, for the random cases. Attention's reference is the slowest.
 SHARDS = {"attention": (5, 4), "nvfp4": (2, 3), "bsr": (3, 2)}
 SANITIZER_EXIT = 9
+# Cases in which an H100's thread blocks each take several tiles, and the variants to run them.
+ROUNDS = {
+    "attention": (
+        "--batch 30 --heads 10 --seq-q 40 --seq-k 130 --dim 128",
+        "sm90_d128_q128_k128_plain,splits=1;sm90_d128_q64_k64_general,splits=1",
+    ),
+    "nvfp4": (
+        "--group-rows 200,70,100,250,10,130,180,60 --n 4608 --k 256 --layout prepacked",
+        "sm90_t128_r192_prepacked,splits=1",
+    ),
+    "bsr": (
+        "--m 4608 --n 2048 --k 512 --block 128 --sparsity 0.5 --pattern random",
+        "sm90_h128_n256,cluster=2;sm90_h64x4_n128,cluster=2",
+    ),
+}
 
 # A row of `tilefish check`: operator, variant, random, edge, large, error, seconds, result.
 ROW = re.compile(r"^(\w+) +(\S+) +(\d+) +(\d+) +\d+ +\S+ +\S+ +(ok|FAILED)$", re.M)
@@ -114,6 +129,8 @@ def sanitizer_jobs(options, tool, variants):
     for operator in OPERATORS:
         if hopper := [name for name in variants[operator] if name.startswith("sm90")]:
             yield job(operator, operator, "--variant", ";".join(hopper))
+            case, names = ROUNDS[operator]
+            yield job(f"{operator}-rounds", operator, *case.split(), "--variant", names)
     yield job("auto", "--variant", "auto")
     yield job("portable", "--variant", "all", TILEFISH_ARCH="sm80")
 
@@ -148,7 +165,8 @@ def check_verdict(part, jobs):
     rows = [row for job in jobs for row in ROW.findall(job.output)]
     notes = [ending(job) for job in jobs if job.code != 0]
     failed = any(job.code for job in jobs) or any(row[-1] != "ok" for row in rows)
-    counts = {"variants": len({row[:2] for row in rows if row[1] not in ("auto", "-")})}
+    named = {(row[0], row[1].split(",")[0]) for row in rows if row[1] not in ("auto", "-")}
+    counts = {"variants": len(named)}
     for operator, _, random, tiny, _ in rows:
         key = f"{operator} cases" if part == "random" else "cases"
         counts[key] = counts.get(key, 0) + int(random) + int(tiny)
@@ -213,7 +231,7 @@ def parse_options():
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a small rehearsal")
     add("--results", type=Path, default="bench/results", help="(default: %(default)s)")
     add("--logs", type=Path, default="build/stress", help="(default: %(default)s)")
-    add("--seconds", type=float, default=100, help="for the whole run (default: %(default)s)")
+    add("--seconds", type=float, default=150, help="for the whole run (default: %(default)s)")
     add("--cases", type=int, default=10_000, help="random cases per operator (default: 10000)")
     add("--seed", type=int, default=1, help="of all cases and data (default: %(default)s)")
     options = parser.parse_args()
