@@ -12,10 +12,11 @@ enum {
     DEALT_PARTS = 8,         /* dealing is even enough if no tile is over 1 / 8 of a share */
     MAX_PANEL_STRIPS = 1024, /* the most that a choice can spell */
     LINE_ALIGNMENT = 8,      /* elements in 16 bytes */
-    WIDE_N = 8192,           /* with no typical N, formats are judged on a wide B and two narrow */
+    WIDE_N = 8192,           /* with no typical N, formats are judged on a wide B and a narrow */
     NARROW_N = 16
 };
 
+static const double NARROW_WEIGHT = 0.2;     /* in the geometric mean of those two times */
 static const double PLACING_NS = 80;         /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.05; /* merging costs memory, so it must win clearly */
 
@@ -129,9 +130,9 @@ static tlf_status consider(search *s, tlf_bsr_format format) {
         return TLF_OK;
     if (stacked.format.stack)
         TLF_TRY(tlf_bsr_count(s->fine, stacked.format, &stacked.counts));
-    double ns = s->typical_n
-                    ? time_at(s, &own, &stacked, s->typical_n)
-                    : time_at(s, &own, &stacked, WIDE_N) + 2 * time_at(s, &own, &stacked, NARROW_N);
+    double ns = s->typical_n ? time_at(s, &own, &stacked, s->typical_n)
+                             : pow(time_at(s, &own, &stacked, WIDE_N), 1 - NARROW_WEIGHT) *
+                                   pow(time_at(s, &own, &stacked, NARROW_N), NARROW_WEIGHT);
     ns *= merged ? MERGING_HANDICAP : 1;
     if (ns < s->best_ns) {
         s->best_ns = ns;
