@@ -115,6 +115,8 @@ class BlockedEllProduct:
     """A callable fp16 product with fp32 sums. The result is row- or column-major, as b is."""
 
     def __init__(self, columns: Tensor, values: Tensor, b: Tensor) -> None:
+        if not all(x.is_cuda for x in (columns, values, b)):  # cuSPARSE would not check
+            raise ValueError("Blocked-ELL got a tensor on the host; expected all on a GPU")
         rows, n = len(values), b.shape[1]
         self._out = b.new_empty(rows, n) if b.stride(1) == 1 else b.new_empty(n, rows).T
         self._inputs = columns, values, b

@@ -101,6 +101,12 @@ def test_sparse_forms_hold_one_matrix(rows):
     assert dense.view(256, 256).equal(problem.dense)
 
 
+def test_cusparse_is_never_given_host_memory():
+    problem = bsr.Problem(SPARSE, torch.device("cpu"))
+    with pytest.raises(ValueError, match="on the host"):
+        bsr_peers.BlockedEllProduct(*bsr_peers.blocked_ell(problem.sparse), problem.dense)
+
+
 def test_suites_agree_with_the_record_and_the_report():
     assert runner.JOBS.keys() == record.SUITES.keys()
     shapes = {suite: [job.shape for job in jobs()] for suite, jobs in runner.JOBS.items()}
