@@ -141,6 +141,16 @@ static int blocks_per_sm(const tlf_gpu *gpu, const tlf_attention_variant *v, boo
     return on_chip && v->dim > 64 ? 1 : TLF_ATTENTION_BLOCKS_PER_SM(v->dim, v->rows);
 }
 
+/* Blocks must start early, beside the kernel ahead. Where each key has one reader, as in decode,
+ * prefetching was measured to cost time on padded rows, and on a middling amount of keys. */
+static bool prefetch_pays(const tlf_attention_problem *p, const tlf_gpu *gpu, const tiling *t,
+                          int blocks) {
+    double bytes = 4.0 * p->batch.size * p->batch.max_keys * p->kv_heads * p->dim;
+    double of_l2 = bytes / (double)gpu->l2_bytes;
+    bool middling = of_l2 > 0.125 && of_l2 < 1;
+    return blocks <= gpu->sms && (t->sharers > 1 || (p->dim == t->variant->dim && !middling));
+}
+
 /* Completes a plan whose choice is set, and returns its expected cycles. */
 static double lay_out(const tlf_attention_problem *p, const tlf_gpu *gpu, const tiling *t,
                       tlf_attention_plan *plan) {
@@ -158,7 +168,7 @@ static double lay_out(const tlf_attention_problem *p, const tlf_gpu *gpu, const 
      * units better than a static order can. The portable kernel gains nothing by staying. */
     bool persistent = hopper && !on_chip && !(per_sm > 1 && p->batch.kv_lengths);
     plan->blocks = (int)tlf_min(plan->units, persistent ? slots : TLF_MAX_EXTENT);
-    plan->prefetches = plan->blocks <= gpu->sms;
+    plan->prefetches = prefetch_pays(p, gpu, t, plan->blocks);
     int64_t partial_rows = splits > 1 && !on_chip ? splits * tlf_elements(&p->out) / p->dim : 0;
     plan->workspace_bytes = (size_t)partial_rows * (size_t)(p->dim + 1) * sizeof(float);
 

@@ -29,8 +29,7 @@ typedef struct tlf_attention_plan {
     int pack;        /* the query heads that share a tile, all of one KV head */
     bool paired;     /* whether a unit of work is a long tile and a short one */
     int cluster;     /* choice.splits where the splits merge on chip, otherwise 1 */
-    bool prefetches; /* whether blocks can start early enough, beside the kernel ahead, for that to
-                        pay */
+    bool prefetches; /* whether L2 fetches the first loads while the kernel ahead ends */
     int blocks;
     int64_t units;
 } tlf_attention_plan;
