@@ -33,8 +33,9 @@ static int64_t units_of(tlf_bsr_work w) {
     return w.listing->counts.bands * tlf_bsr_strips(w);
 }
 
-/* The mean step takes as long as its own arithmetic, or its share of L2 and of power. */
-static double step_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
+/* The mean step takes as long as its own arithmetic, or its share of L2 and of power while
+ * `clusters` are at work. */
+static double step_ns(tlf_bsr_work w, int64_t clusters) {
     tlf_bsr_variant v = w.variant;
     double pieces = (double)w.listing->counts.pieces / (double)tlf_max(w.listing->counts.steps, 1);
     double piece_size = v.height * TLF_BSR_SLICE;
@@ -47,7 +48,7 @@ static double step_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
     int run = box >= v.height ? v.height / TLF_BSR_SLICE : 1;
     double compute = v.stack == 1 ? STEP_NS + pieces * piece_ns
                                   : STACKED_STEP_NS + pieces * fmax(piece_ns, STACKED_RUN_NS / run);
-    double busy = (double)tlf_min(units_of(w), gpu->clusters[w.cluster]) * w.cluster;
+    double busy = (double)clusters * w.cluster;
     double shared = busy * fmax(bytes / L2_BYTES_PER_NS,
                                 2 * pieces * piece_size * v.columns / POWER_FLOPS_PER_NS);
     int strips = w.b.row_major && w.b.n % TLF_BSR_STRIP ? v.columns / TLF_BSR_STRIP : 1;
@@ -62,16 +63,24 @@ static double epilogue_ns(tlf_bsr_variant v) {
            (v.columns > TLF_BSR_MAX_BUFFERED_COLUMNS ? UNBUFFERED_NS : 0);
 }
 
-double tlf_bsr_mean_tile_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
+static double mean_tile_ns(tlf_bsr_work w, int64_t clusters) {
     const tlf_bsr_counts *counts = &w.listing->counts;
-    return (double)counts->steps / (double)tlf_max(counts->bands, 1) * step_ns(w, gpu) +
+    return (double)counts->steps / (double)tlf_max(counts->bands, 1) * step_ns(w, clusters) +
            epilogue_ns(w.variant);
 }
 
+static int64_t busy_clusters(tlf_bsr_work w, const tlf_gpu *gpu) {
+    return tlf_max(tlf_min(units_of(w), gpu->clusters[w.cluster]), 1);
+}
+
+double tlf_bsr_mean_tile_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
+    return mean_tile_ns(w, busy_clusters(w, gpu));
+}
+
 double tlf_bsr_tiles_ns(tlf_bsr_work w, const tlf_gpu *gpu) {
-    int64_t rounds = tlf_ceil_div(units_of(w), tlf_max(gpu->clusters[w.cluster], 1));
-    return fmax((double)rounds * tlf_bsr_mean_tile_ns(w, gpu),
-                (double)w.listing->counts.longest * step_ns(w, gpu) + epilogue_ns(w.variant));
+    int64_t busy = busy_clusters(w, gpu), rounds = units_of(w) / busy, rest = units_of(w) % busy;
+    return fmax((double)rounds * mean_tile_ns(w, busy) + (rest ? mean_tile_ns(w, rest) : 0),
+                (double)w.listing->counts.longest * step_ns(w, busy) + epilogue_ns(w.variant));
 }
 
 /* The tiles' work and DRAM's overlap, but not fully: this lies between their maximum and sum. */
