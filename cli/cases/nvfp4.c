@@ -367,7 +367,8 @@ static const TinyCase tiny[] = {
     {"--m 9 --n 70 --k 512 --gated --dtype bf16 --layout blocked", ",splits=2"},
     {"--m 9 --n 70 --k 512 --gated --dtype bf16 --layout prepacked", ",splits=2"},
     {"--group-rows 0,3,18 --n 40 --k 256 --global each --dtype nvfp4", ""},
-    {"--group-rows 0,3,18 --n 40 --k 48 --global each --shift 1 --layout prepacked", ""},
+    /* The last matrix starts on 32 bytes, or initcheck would look past its end: docs/stress.md. */
+    {"--group-rows 0,3,5,13 --n 40 --k 48 --global each --shift 1 --pad 1 --layout prepacked", ""},
     {0},
 };
 
