@@ -9,7 +9,7 @@ from race.record import Row
 from .markdown import number, table
 
 # By how many percent untuned may trail tuned, for each list in bench/tuning.
-TUNING_BARS = {"benchmark": 5, "random": 10}
+TUNING_BARS = {"benchmark": 5, "random": 10, "unseen": 10}
 TENSOR_BAR = 50
 PROFILE_LABELS = {
     "duration_us": "Duration (us)",

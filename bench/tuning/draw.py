@@ -1,4 +1,4 @@
-"""Prints twenty seeded random shapes for `tilefish tune --file`; seed 1 gives random.txt."""
+"""Prints twenty seeded random shapes for `tilefish tune --file`, like those in random.txt."""
 
 import argparse
 from random import Random
