@@ -3,7 +3,7 @@
     python3 bench/machine_code.py build/libtilefish.so [OTHER.so]
 
 With one library it prints the hashes. With two it lists the kernels that differ, which shows with
-no GPU whether a change to the source changed what runs. It needs cuobjdump.
+no GPU whether a change to the source changed what runs.
 """
 
 import argparse
@@ -11,34 +11,39 @@ import hashlib
 import json
 import re
 import struct
-import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 
-def sections(elf: bytes) -> Iterator[tuple[str, bytes]]:
-    (table,) = struct.unpack_from("<Q", elf, 0x28)
-    size, count, names_at = struct.unpack_from("<3H", elf, 0x3A)
-    headers = [struct.unpack_from("<I20xQQ", elf, table + i * size) for i in range(count)]
-    names = elf[headers[names_at][1] :]
+# The header of a 64-bit executable ELF file for CUDA, which the library holds uncompressed.
+CUBIN = re.compile(rb"\x7fELF\x02.{11}\x02\x00\xbe\x00", re.DOTALL)
+
+
+def target_of(cubin: memoryview) -> int:
+    """The compute capability, whose place in the flags depends on the ABI's version."""
+    return cubin[0x31 if cubin[8] >= 8 else 0x30]
+
+
+def sections(cubin: memoryview) -> Iterator[tuple[str, memoryview]]:
+    (table,) = struct.unpack_from("<Q", cubin, 0x28)
+    size, count, names_at = struct.unpack_from("<3H", cubin, 0x3A)
+    headers = [struct.unpack_from("<I20xQQ", cubin, table + i * size) for i in range(count)]
+    names = bytes(cubin[headers[names_at][1] :][: headers[names_at][2]])
     for name, start, length in headers:
-        yield names[name : names.index(0, name)].decode(), elf[start : start + length]
+        yield names[name : names.index(0, name)].decode(), cubin[start : start + length]
 
 
-def hashes(library: Path, targets: tuple[str, ...] = ("sm_80", "sm_90a")) -> dict[str, str]:
+def hashes(library: Path, targets: tuple[int, ...] = (80, 90)) -> dict[str, str]:
     """By kernel name. One hash covers a kernel's builds for every element type and target."""
+    contents = library.read_bytes()
     builds: dict[str, list[bytes]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["cuobjdump", "--extract-elf", "all", str(library.absolute())]
-        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        for cubin in Path(folder).glob("*.cubin"):
-            if re.findall(r"sm_\w+", cubin.name)[-1] in targets:
-                for name, code in sections(cubin.read_bytes()):
-                    if name.startswith(".text."):
-                        builds[name.removeprefix(".text.")].append(code)
+    for found in CUBIN.finditer(contents):
+        cubin = memoryview(contents)[found.start() :]
+        for name, code in sections(cubin) if target_of(cubin) in targets else ():
+            if name.startswith(".text."):
+                builds[name.removeprefix(".text.")].append(bytes(code))
     return {
         name: hashlib.sha256(b"".join(sorted(codes))).hexdigest()[:16]
         for name, codes in sorted(builds.items())
