@@ -56,6 +56,7 @@ endfunction()
 set(objects $<TARGET_OBJECTS:tilefish_objects>)
 add_tests(unit ${objects})
 add_tests(plan plan/recorder.c "$<FILTER:${objects},EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
+target_compile_definitions(plan_picks PRIVATE PICKS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/plan/picks.txt")
 
 if(NOT TILEFISH_HAS_CUDA)
   skipped_test(driver_tests_need_nvcc "the fake driver needs cuda.h and the kernels")

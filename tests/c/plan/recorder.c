@@ -10,15 +10,25 @@ recording recorded;
 static tlf_gpu made_up;
 
 /* Clusters cannot span groups, whose sizes differ. */
+static void add_group(int sms) {
+    made_up.sms += sms;
+    for (int size = 1; size <= TLF_MAX_CLUSTER; size++)
+        made_up.clusters[size] += sms / size;
+}
+
+const tlf_gpu *describe_h100(void) {
+    const int groups[] = {18, 18, 18, 18, 16, 16, 16, 12};
+    made_up = (tlf_gpu){.arch = TLF_SM90, .sm_shared_bytes = 228 << 10, .l2_bytes = 50 << 20};
+    for (int i = 0; i < TLF_COUNT(groups); i++)
+        add_group(groups[i]);
+    return &made_up;
+}
+
 const tlf_gpu *make_up_gpu(void) {
     made_up = (tlf_gpu){
         .arch = TLF_SM90, .sm_shared_bytes = 228 << 10, .l2_bytes = between(4, 128) << 20};
-    for (int groups = ONE_OF(1, 2, 4, 7, 8, 8, 12); groups > 0; groups--) {
-        int sms = ONE_OF(10, 14, 16, 18);
-        made_up.sms += sms;
-        for (int size = 1; size <= TLF_MAX_CLUSTER; size++)
-            made_up.clusters[size] += sms / size;
-    }
+    for (int groups = ONE_OF(1, 2, 4, 7, 8, 8, 12); groups > 0; groups--)
+        add_group(ONE_OF(10, 14, 16, 18));
     return &made_up;
 }
 

@@ -15,6 +15,9 @@ typedef struct recording {
 
 extern recording recorded;
 
+/* Makes every device an H100 SXM. */
+const tlf_gpu *describe_h100(void);
+
 /* Makes up the facts of every device: from a small slice of a GPU to more than any has. */
 const tlf_gpu *make_up_gpu(void);
 
