@@ -44,7 +44,7 @@ target_include_directories(tilefish_objects PUBLIC include src)
 target_include_directories(tilefish_objects SYSTEM PRIVATE ${TILEFISH_CUDA_INCLUDE})
 target_link_libraries(tilefish_objects PUBLIC OpenMP::OpenMP_C Threads::Threads m ${CMAKE_DL_LIBS})
 
-file(GLOB image_lists CONFIGURE_DEPENDS src/*/images.cmake)
+file(GLOB_RECURSE image_lists CONFIGURE_DEPENDS src/*images.cmake)
 foreach(image_list ${image_lists})
   include(${image_list})
 endforeach()

@@ -8,7 +8,8 @@
  * - A call returns a tlf_status, and tlf_last_error() explains a failure. A refused call writes
  *   nothing. The library never prints, exits or aborts; the one exception is that TILEFISH_LOG=1 in
  *   the environment prints each call's variant to stderr.
- * - The caller owns tensors and workspace. An output must not overlap an input or itself.
+ * - The caller owns tensors and workspace. An output must not share a byte with another tensor or
+ *   itself. Views may interleave, as the columns of one buffer do.
  * - A compute call never allocates device memory or synchronises. It is safe from any thread, and
  *   can be captured in a CUDA graph, the first call included. A CUDA call never runs on the CPU.
  * - The same input, device and variant give the same bits.

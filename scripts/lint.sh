@@ -32,6 +32,7 @@ tidy_c() {
 
 step clang-format format_c
 step clang-tidy tidy_c
+step layers "$python" scripts/check_layers.py
 step "ruff check" "$python" -m ruff check "${python_sources[@]}" tests
 step "ruff format" "$python" -m ruff format --check "${python_sources[@]}" tests
 step mypy "$python" -m mypy "${python_sources[@]}"

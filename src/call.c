@@ -1,7 +1,5 @@
 #include "call.h"
 
-#include "cpu/isa.h"
-
 #include <omp.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -10,13 +8,13 @@
 
 enum { MAX_THREADS = 4096 };
 
-static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
-    call->names = tlf_cpu_names;
-    TLF_TRY(tlf_parse_choice(call->exec.variant, tlf_cpu_names, gpu_names, &call->choice));
-    TLF_TRY(tlf_check_choices(call->choice, 0, tlf_cpu_names));
-    if (call->choice.variant == TLF_ANY_VARIANT)
-        call->choice.variant = (int)tlf_cpu_best();
-    if (!tlf_cpu_runs((tlf_cpu_isa)call->choice.variant))
+static tlf_status resolve_cpu(tlf_call *call, const tlf_variants *on_gpu) {
+    call->variants = &tlf_cpu_variants;
+    TLF_TRY(tlf_parse_choice(call->exec.variant, call->variants, on_gpu, &call->choice));
+    TLF_TRY(tlf_check_choices(call->choice, 0));
+    call->isa = call->choice.variant ? tlf_cpu_isa_of(call->choice.variant) : tlf_cpu_best();
+    call->choice.variant = tlf_variant_at(call->variants, (int)call->isa);
+    if (!tlf_cpu_runs(call->isa))
         return TLF_REFUSE("exec.variant is \"%.99s\", which this CPU cannot run",
                           call->exec.variant);
     if (!call->exec.threads)
@@ -24,28 +22,39 @@ static tlf_status resolve_cpu(tlf_call *call, tlf_variant_names gpu_names) {
     return TLF_OK;
 }
 
-static tlf_status resolve_cuda(tlf_call *call, tlf_variant_names gpu_names) {
-    static const char *const only_name[] = {"cuda"};
-    call->names = gpu_names.count ? gpu_names : (tlf_variant_names){only_name, 1};
-    TLF_TRY(tlf_parse_choice(call->exec.variant, call->names, tlf_cpu_names, &call->choice));
-    if (!gpu_names.count) {
-        call->choice.variant = 0;
-        TLF_TRY(tlf_check_choices(call->choice, 0, call->names));
-    }
-    TLF_TRY(tlf_cuda_gpu(call->exec.device, &call->gpu));
-    return call->exec.variant ? tlf_check_arch(call->gpu->arch, call->exec.variant) : TLF_OK;
+static tlf_status check_family(const tlf_gpu *gpu, const tlf_variant *v) {
+    if (!v || tlf_family_runs(gpu->family, v->family))
+        return TLF_OK;
+    int needed = tlf_families[v->family].lowest;
+    return TLF_REFUSE("variant %s needs a GPU of compute capability %d.%d, with no TILEFISH_ARCH "
+                      "that rules it out; expected an %s variant",
+                      v->name, needed / 10, needed % 10, tlf_families[gpu->family].name);
 }
 
-tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, tlf_call *call) {
+static tlf_status resolve_cuda(tlf_call *call, const tlf_variants *on_gpu) {
+    static TLF_FITTED tlf_variant only = {.name = "cuda", .family = TLF_PORTABLE};
+    static const tlf_variant_table table = {&only, 1};
+    static const tlf_variants no_choice = {{&table}, NULL};
+    call->variants = on_gpu ? on_gpu : &no_choice;
+    TLF_TRY(tlf_parse_choice(call->exec.variant, call->variants, &tlf_cpu_variants, &call->choice));
+    if (!on_gpu) {
+        call->choice.variant = &only;
+        TLF_TRY(tlf_check_choices(call->choice, 0));
+    }
+    TLF_TRY(tlf_cuda_gpu(call->exec.device, &call->gpu));
+    return check_family(call->gpu, call->choice.variant);
+}
+
+tlf_status tlf_call_resolve(const tlf_exec *exec, const tlf_variants *on_gpu, tlf_call *call) {
     *call = (tlf_call){.exec = *exec};
     if (exec->reserved)
         return TLF_INVALID("exec.reserved is %d; expected 0", exec->reserved);
     if (exec->threads < 0 || exec->threads > MAX_THREADS)
         return TLF_INVALID("exec.threads is %d; expected 0 to %d", exec->threads, MAX_THREADS);
     if (exec->backend == TLF_CPU)
-        return resolve_cpu(call, gpu_names);
+        return resolve_cpu(call, on_gpu);
     if (exec->backend == TLF_CUDA)
-        return resolve_cuda(call, gpu_names);
+        return resolve_cuda(call, on_gpu);
     return TLF_INVALID("exec.backend is %d; expected TLF_CPU or TLF_CUDA", exec->backend);
 }
 
@@ -71,13 +80,13 @@ static tlf_status name_gpu(const tlf_gpu *gpu, const char **name) {
 static void write_key(const tlf_steps *steps, const tlf_call *call, tlf_key *key) {
     tlf_key_begin(key, steps->name);
     steps->write_key(call, key);
-    tlf_key_add(key, "portable", call->gpu->arch == TLF_SM80);
+    tlf_key_add(key, "portable", call->gpu->family == TLF_PORTABLE);
 }
 
 /* Plans for the caller's request or, if that is open, for the call's entry in the loaded tuning. */
 static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
     tlf_choice request = call->choice;
-    if (!steps->write_key || request.variant != TLF_ANY_VARIANT || tlf_tuning_absent())
+    if (!steps->write_key || request.variant || tlf_tuning_absent())
         return steps->plan(call, request);
 
     const char *gpu = NULL;
@@ -88,8 +97,9 @@ static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
     TLF_TRY(tlf_tuning_find(gpu, &key, variant));
     if (*variant) {
         tlf_choice tuned;
-        bool serves = tlf_parse_choice(variant, call->names, TLF_NO_VARIANTS, &tuned) == TLF_OK &&
-                      tlf_arch_runs(call->gpu->arch, variant) && steps->plan(call, tuned) == TLF_OK;
+        bool serves = tlf_parse_choice(variant, call->variants, NULL, &tuned) == TLF_OK &&
+                      tlf_family_runs(call->gpu->family, tuned.variant->family) &&
+                      steps->plan(call, tuned) == TLF_OK;
         call->tuning = serves ? TLF_TUNED : TLF_TUNING_STALE;
     }
     return call->tuning == TLF_TUNED ? TLF_OK : steps->plan(call, request);
@@ -103,8 +113,8 @@ static tlf_status prepare(const tlf_steps *steps, const void *args, tlf_call *ca
 static tlf_call_info info_of(const tlf_call *call) {
     tlf_call_info info = {
         .workspace_bytes = call->workspace_bytes, .variant = "cuda", .tuning = call->tuning};
-    if (call->choice.variant != TLF_ANY_VARIANT)
-        tlf_format_choice(call->choice, call->names, info.variant, sizeof info.variant);
+    if (call->choice.variant)
+        tlf_format_choice(call->choice, info.variant, sizeof info.variant);
     return info;
 }
 
@@ -137,7 +147,8 @@ static tlf_status check_workspace(const tlf_call *call) {
                            workspace ? call->exec.workspace_bytes : 0, call->workspace_bytes);
     if ((uintptr_t)workspace % 16)
         return TLF_INVALID("exec.workspace is %p; expected a multiple of 16", workspace);
-    for (const tlf_named_tensor *t = call->tensors.named; t->name; t++)
+    for (const tlf_named_tensor *t = call->tensors.named;
+         t < call->tensors.named + call->tensors.count; t++)
         if (tlf_meets(t->tensor, workspace, call->workspace_bytes))
             return TLF_INVALID("exec.workspace (at %p) overlaps %s; expected separate memory",
                                workspace, t->name);

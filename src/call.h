@@ -4,17 +4,18 @@
 #define TLF_CALL_H
 
 #include "core/choice.h"
-#include "core/tensor.h"
+#include "core/overlap.h"
 #include "core/tuning.h"
+#include "cpu/isa.h"
 #include "cuda/device.h"
 
 typedef struct tlf_call {
-    tlf_exec exec;           /* as given, with `threads` resolved */
-    const tlf_gpu *gpu;      /* NULL on the CPU */
-    tlf_variant_names names; /* the variants of this back end */
+    tlf_exec exec;                /* as given, with `threads` resolved */
+    const tlf_gpu *gpu;           /* NULL on the CPU */
+    tlf_cpu_isa isa;              /* on the CPU, one that the machine runs */
+    const tlf_variants *variants; /* of this back end */
 
-    /* On the CPU, `variant` is already a tlf_cpu_isa that the machine runs. On a GPU this is the
-     * caller's request, which planning replaces with what it chose. */
+    /* On a GPU this is the caller's request, which planning replaces with what it chose. */
     tlf_choice choice;
     tlf_tuning_use tuning;
     size_t workspace_bytes;
@@ -23,12 +24,8 @@ typedef struct tlf_call {
     bool empty;              /* whether there is nothing to write */
 } tlf_call;
 
-/* For calls that have no GPU variants to choose from. */
-#define TLF_NO_VARIANTS ((tlf_variant_names){NULL, 0})
-
-/* Begins a call: checks `exec` and finds its device. `gpu_names` are the operator's GPU variants.
- */
-tlf_status tlf_call_resolve(const tlf_exec *exec, tlf_variant_names gpu_names, tlf_call *call);
+/* Begins a call: checks `exec` and finds its device. `on_gpu` is NULL if a call has no variants. */
+tlf_status tlf_call_resolve(const tlf_exec *exec, const tlf_variants *on_gpu, tlf_call *call);
 
 /* Each step gets the operator's own state, a struct whose first member is the tlf_call. */
 typedef struct tlf_steps {

@@ -1,20 +1,13 @@
-/* What the library says about itself: version, devices and variants. */
+/* What the library says about itself: devices and variants. */
 #include "attention/plan.h"
-#include "bsr/variants.h"
+#include "bsr/plan.h"
 #include "cpu/isa.h"
 #include "cuda/device.h"
-#include "nvfp4/plan.h"
+#include "gemm/plan.h"
 
 #include <omp.h>
 #include <stdio.h>
 #include <unistd.h>
-
-#define TEXT_OF(number) #number
-#define VERSION_TEXT(major, minor, patch) TEXT_OF(major) "." TEXT_OF(minor) "." TEXT_OF(patch)
-
-const char *tlf_version(void) {
-    return VERSION_TEXT(TLF_VERSION_MAJOR, TLF_VERSION_MINOR, TLF_VERSION_PATCH);
-}
 
 static tlf_device_info describe_cpu(void) {
     tlf_device_info info = {.name = "CPU", .supported = 1, .processors = omp_get_max_threads()};
@@ -45,38 +38,44 @@ tlf_status tlf_device_get(tlf_backend backend, int32_t device, tlf_device_info *
                           sizeof filled);
 }
 
-static const tlf_variant_names *gpu_names_of(tlf_operator op) {
-    static const tlf_variant_names *const lists[] = {&tlf_attention_names, &tlf_nvfp4_names,
-                                                     &tlf_bsr_names};
+static const tlf_variants *gpu_variants_of(tlf_operator op) {
+    static const tlf_variants *const lists[] = {&tlf_attention_variants, &tlf_gemm_variants,
+                                                &tlf_bsr_variants};
     return (unsigned)op < (unsigned)TLF_COUNT(lists) ? lists[op] : NULL;
 }
 
+static int count_of(const tlf_variants *variants) {
+    int count = 0;
+    while (tlf_variant_at(variants, count))
+        count++;
+    return count;
+}
+
 int32_t tlf_variant_count(tlf_operator op) {
-    const tlf_variant_names *gpu_names = gpu_names_of(op);
-    return gpu_names ? tlf_cpu_names.count + gpu_names->count : 0;
+    return gpu_variants_of(op) ? count_of(&tlf_cpu_variants) + count_of(gpu_variants_of(op)) : 0;
 }
 
 tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_device,
                            tlf_variant_info *info) {
-    const tlf_variant_names *gpu_names = gpu_names_of(op);
-    if (!gpu_names)
+    if (!gpu_variants_of(op))
         return TLF_INVALID("op is %d; expected a tlf_operator", (int)op);
     if (index < 0 || index >= tlf_variant_count(op))
         return TLF_INVALID("index is %d; expected 0 to %d", index, tlf_variant_count(op) - 1);
     tlf_variant_info filled = {0};
-    if (index < tlf_cpu_names.count) {
-        filled.name = tlf_cpu_names.names[index];
+    const tlf_variant *v = tlf_variant_at(&tlf_cpu_variants, index);
+    if (v) {
         filled.available = tlf_cpu_runs((tlf_cpu_isa)index);
     } else {
         tlf_device_info device;
-        filled.name = gpu_names->names[index - tlf_cpu_names.count];
+        v = tlf_variant_at(gpu_variants_of(op), index - count_of(&tlf_cpu_variants));
         filled.backend = TLF_CUDA;
         if (tlf_cuda_describe(cuda_device, &device) == TLF_OK && device.supported) {
-            int arch = 0;
-            TLF_TRY(tlf_choose_arch(device.compute_capability, &arch));
-            filled.available = tlf_arch_runs(arch, filled.name);
+            tlf_family_id family = TLF_PORTABLE;
+            TLF_TRY(tlf_choose_family(device.compute_capability, &family));
+            filled.available = tlf_family_runs(family, v->family);
         }
     }
+    filled.name = v->name;
     return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_variant_info, available), &filled,
                           sizeof filled);
 }

@@ -262,7 +262,7 @@ tlf_status tlf_attention_cpu(const tlf_attention_problem *p, const tlf_call *cal
     for (int32_t b = 0; b < sequences; b++)
         first_tasks[b + 1] = first_tasks[b] + p->kv_heads * tlf_ceil_div(columns_of(p, b), COLUMNS);
 
-    job j = {p, tlf_cpu_kernels_for(call->choice.variant), first_tasks, {0}};
+    job j = {p, tlf_cpu_kernels_for(call->isa), first_tasks, {0}};
     for (int c = 0; c < COLUMNS; c++)
         j.scales[c] = p->scale;
     tlf_status status = tlf_cpu_run_tasks(attend_tile, &j, first_tasks[sequences],

@@ -1,4 +1,1 @@
-tilefish_typed_images(attention_sm90 attention/sm90.cu)
-# The large tiles use every register. At its usual level, ptxas reads so far ahead that it spills.
-tilefish_typed_images(attention_sm80 attention/sm80.cu -Xptxas=--register-usage-level=2)
 tilefish_image(attention_merge attention/merge.cu)

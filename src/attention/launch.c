@@ -1,61 +1,22 @@
 /* From a planned attention problem to kernel parameters and launches. */
-#include "cuda/launch.h"
 #include "attention/merge.h"
 #include "attention/plan.h"
 
 #include <math.h>
 
-extern tlf_image tlf_image_attention_sm90_f16, tlf_image_attention_sm90_bf16;
-extern tlf_image tlf_image_attention_sm80_f16, tlf_image_attention_sm80_bf16;
-
-/* By variant, then fp16 or bf16. */
-static tlf_kernel kernels[][2] = {
-#define VARIANT(arch, dim, rows, keys, stages, q_stages, kind, cycles)                             \
-    TLF_TYPED_KERNELS(attention_##arch,                                                            \
-                      "attention_" #arch "_d" #dim "_q" #rows "_k" #keys "_" #kind),
-#include "attention/variants.def"
-#undef VARIANT
-};
-
-static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int heads, int rows,
-                         tlf_tensor_map *map) {
-    tlf_map_spec spec = {.base = t->data,
-                         .element_bytes = 2,
-                         .swizzle_bytes = 128,
-                         .rank = 4,
-                         .dims = {{t->shape[3], 1, 64},
-                                  {t->shape[2], t->strides[2], heads},
-                                  {t->shape[1], t->strides[1], rows},
-                                  {t->shape[0], t->strides[0], 1}}};
-    return tlf_cuda_encode_map(scope, &spec, map);
-}
-
-static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cuda_scope *scope,
-                              tlf_attention_params *p) {
-    /* A map cannot be empty. With no keys every load is out of range, so any memory will do. */
-    bool has_keys = tlf_elements(&problem->k) > 0;
-    TLF_TRY(encode(scope, &problem->q, (int)p->pack.value, (int)p->tile_queries.value, &p->q_map));
-    TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, p->segment, &p->k_map));
-    return encode(scope, has_keys ? &problem->v : &problem->q, 1, p->segment, &p->v_map);
-}
-
-static tlf_row_source source_of(const tlf_tensor *t) {
-    return (tlf_row_source){t->data, {0, t->strides[0], t->strides[1], t->strides[2]}};
-}
-
 static void set_schedule(const tlf_attention_problem *problem, const tlf_attention_plan *plan,
-                         const tlf_attention_variant *v, tlf_attention_params *p) {
+                         const tlf_variant *v, tlf_attention_params *p) {
     p->batch = problem->batch;
     p->splits = tlf_make_divisor(plan->choice.splits);
     p->head_tiles = tlf_make_divisor(problem->heads / plan->pack);
     p->pack = tlf_make_divisor(plan->pack);
     p->group = tlf_make_divisor(problem->heads / problem->kv_heads);
-    p->tile_queries = tlf_make_divisor(v->rows / plan->pack);
+    p->tile_queries = tlf_make_divisor(v->tile.rows / plan->pack);
     p->page_size = tlf_make_divisor(tlf_max(p->batch.page_size, 1));
     p->units = (int32_t)plan->units;
     p->paired = plan->paired;
     p->cluster = plan->cluster;
-    p->segment = (int32_t)tlf_gcd(v->keys, p->batch.page_size);
+    p->segment = (int32_t)tlf_gcd(v->tile.columns, p->batch.page_size);
     p->dim = problem->dim;
     p->prefetches = plan->prefetches;
     p->streams =
@@ -103,7 +64,7 @@ tlf_status tlf_attention_launch(const tlf_attention_problem *problem,
                                 void *workspace) {
     if (!plan->units)
         return TLF_OK;
-    const tlf_attention_variant *v = &tlf_attention_variants[plan->choice.variant];
+    const tlf_variant *v = plan->choice.variant;
     bool joins = plan->choice.splits > plan->cluster;
     tlf_attention_params p = {0};
     set_schedule(problem, plan, v, &p);
@@ -114,19 +75,11 @@ tlf_status tlf_attention_launch(const tlf_attention_problem *problem,
     } else {
         write_to_outputs(problem, &p);
     }
-    tlf_grid grid = {plan->blocks, 128 + 2 * v->rows, plan->cluster,
-                     tlf_attention_variant_bytes(v)};
-    if (v->arch == TLF_SM90) {
-        TLF_TRY(encode_maps(problem, scope, &p));
-    } else {
-        p.q = source_of(&problem->q);
-        p.k = source_of(&problem->k);
-        p.v = source_of(&problem->v);
-        grid.threads = TLF_ATTENTION_SM80_THREADS(v->dim, v->rows);
-    }
+    tlf_grid grid = {plan->blocks, v->threads, plan->cluster, v->shared_bytes};
+    TLF_TRY(tlf_attention_family_of(v)->describe(problem, scope, &p));
     if (plan->cluster > 1)
-        grid.shared_bytes += 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->dim);
-    tlf_kernel *kernel = &kernels[plan->choice.variant][problem->q.dtype == TLF_BF16];
+        grid.shared_bytes += 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->tile.depth);
+    tlf_kernel *kernel = tlf_kernel_for(v, problem->q.dtype);
     TLF_TRY(tlf_cuda_launch(scope, kernel, grid, &p));
     return joins ? tlf_attention_join_splits(problem, plan->choice.splits, p.out, p.lse, scope)
                  : TLF_OK;

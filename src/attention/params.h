@@ -76,9 +76,8 @@ enum { TLF_KIND_plain, TLF_KIND_general };
 /* Shared memory: Q, the K ring, the V ring, control words, and the inbox of an on-chip merge. */
 enum { TLF_ATTENTION_CONTROL_BYTES = 512 };
 
-TLF_INLINE int tlf_attention_shared_bytes(int dim, int rows, int keys, int stages, int q_stages) {
-    return 2 * dim * (q_stages * rows + 2 * stages * keys) + TLF_ATTENTION_CONTROL_BYTES;
-}
+#define TLF_ATTENTION_SHARED_BYTES(dim, rows, keys, stages, q_stages)                              \
+    (2 * (dim) * ((q_stages) * (rows) + 2 * (stages) * (keys)) + TLF_ATTENTION_CONTROL_BYTES)
 
 /* For each of four warps: its accumulators and its rows' lse, as 16 bytes a lane. */
 #define TLF_ATTENTION_WARP_INBOX_BYTES(dim) (((dim) / 8 + 1) * 512)

@@ -1,23 +1,42 @@
-/* Choosing how an attention problem runs on a GPU, and launching it. */
+/* Choosing how an attention problem runs on a GPU, and launching it.
+ *
+ * A variant's tile has `rows` of queries and heads, `columns` keys in a block, and `depth` dims. */
 #ifndef TLF_ATTENTION_PLAN_H
 #define TLF_ATTENTION_PLAN_H
 
 #include "attention/params.h"
 #include "attention/problem.h"
+#include "core/planner.h"
+#include "cuda/launch.h"
 
-extern const tlf_variant_names tlf_attention_names;
+/* Features. A variant serves one range of head dims, and a general one all the rest. */
+enum {
+    TLF_ATTENTION_DIM_64 = 1 << 0,
+    TLF_ATTENTION_DIM_128 = 1 << 1,
+    TLF_ATTENTION_DIM_256 = 1 << 2,
+    TLF_ATTENTION_LENGTHS = 1 << 3,
+    TLF_ATTENTION_PAGES = 1 << 4,
+    TLF_ATTENTION_WINDOW = 1 << 5,
+    TLF_ATTENTION_SINKS = 1 << 6,
+    TLF_ATTENTION_TRANSFORM = 1 << 7,
+    TLF_ATTENTION_plain = 0,
+    TLF_ATTENTION_general = TLF_ATTENTION_LENGTHS | TLF_ATTENTION_PAGES | TLF_ATTENTION_WINDOW |
+                            TLF_ATTENTION_SINKS | TLF_ATTENTION_TRANSFORM
+};
 
-/* A row of variants.def. */
-typedef struct tlf_attention_variant {
-    int arch, dim, rows, keys, stages, q_stages;
-    bool general;
-    int cycles;
-} tlf_attention_variant;
+extern const tlf_variants tlf_attention_variants;
 
-extern const tlf_attention_variant tlf_attention_variants[];
+typedef struct tlf_attention_family {
+    tlf_variant_table table;
+    bool persistent; /* whether blocks stay for several tiles, and the smallest merge on chip */
+    double (*slowdown)(int64_t others); /* of a block that shares its SM with others */
+    double (*pull)(void);               /* the bytes a cycle that one block can draw from DRAM */
+    tlf_status (*describe)(const tlf_attention_problem *problem, const tlf_cuda_scope *scope,
+                           tlf_attention_params *p);
+} tlf_attention_family;
 
-TLF_INLINE int tlf_attention_variant_bytes(const tlf_attention_variant *v) {
-    return tlf_attention_shared_bytes(v->dim, v->rows, v->keys, v->stages, v->q_stages);
+static inline const tlf_attention_family *tlf_attention_family_of(const tlf_variant *v) {
+    return (const tlf_attention_family *)tlf_attention_variants.families[v->family];
 }
 
 /* Whether scores need more than a positive scale of ordinary size before the softmax. */

@@ -2,27 +2,16 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
-
-enum { OUTPUTS = 2 };
 
 tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args) {
-    return (tlf_tensor_list){OUTPUTS,
-                             {{"out", &args->out},
-                              {"lse", &args->lse},
-                              {"q", &args->q},
-                              {"k", &args->k},
-                              {"v", &args->v},
-                              {"sinks", &args->sinks},
-                              {"mask", &args->mask},
-                              {"kv_lengths", &args->kv_lengths},
-                              {"block_table", &args->block_table},
-                              {"cu_seqlens_q", &args->cu_seqlens_q},
-                              {"cu_seqlens_k", &args->cu_seqlens_k}}};
+    return TLF_TENSORS(2, {"out", &args->out}, {"lse", &args->lse}, {"q", &args->q},
+                       {"k", &args->k}, {"v", &args->v}, {"sinks", &args->sinks},
+                       {"mask", &args->mask}, {"kv_lengths", &args->kv_lengths},
+                       {"block_table", &args->block_table}, {"cu_seqlens_q", &args->cu_seqlens_q},
+                       {"cu_seqlens_k", &args->cu_seqlens_k});
 }
 
-/* The layout of a tensor whose last dimension is the head dim. */
-static tlf_status check_heads(const char *name, const tlf_tensor *t) {
+tlf_status tlf_check_heads(const char *name, const tlf_tensor *t) {
     int64_t dim = t->shape[t->ndim - 1];
     if (dim < 8 || dim > TLF_MAX_HEAD_DIM || dim % 8)
         return TLF_REFUSE("%s has head dim %" PRId64 "; expected a multiple of 8 from 8 to %d",
@@ -34,14 +23,13 @@ static tlf_status check_heads(const char *name, const tlf_tensor *t) {
     return tlf_check_rows_aligned(name, t);
 }
 
-static tlf_status check_like(const char *name, const tlf_tensor *t, const tlf_tensor *model,
-                             const char *meaning) {
+tlf_status tlf_check_like(const char *name, const tlf_tensor *t, const tlf_tensor *model,
+                          const char *meaning) {
     TLF_TRY(tlf_check_tensor(name, t, TLF_TYPE(model->dtype), model->ndim, model->ndim));
     return tlf_check_shape(name, t, model->ndim, model->shape, meaning);
 }
 
-/* The shape of an lse that has passed tlf_check_optional(), given the out that it goes with. */
-static tlf_status check_lse_shape(const char *name, const tlf_tensor *lse, const tlf_tensor *out) {
+tlf_status tlf_check_lse_shape(const char *name, const tlf_tensor *lse, const tlf_tensor *out) {
     const int64_t *s = out->shape;
     return out->ndim == 3
                ? tlf_check_shape(name, lse, 2, (int64_t[]){s[1], s[0]}, "[heads, tokens]")
@@ -49,9 +37,9 @@ static tlf_status check_lse_shape(const char *name, const tlf_tensor *lse, const
                                  "[batch, heads, seq_q]");
 }
 
-static tlf_status check_lse(const tlf_tensor *lse, const tlf_tensor *out) {
+tlf_status tlf_check_lse(const tlf_tensor *lse, const tlf_tensor *out) {
     TLF_TRY(tlf_check_optional("lse", lse, TLF_TYPE(TLF_F32), out->ndim - 1, out->ndim - 1));
-    return check_lse_shape("lse", lse, out);
+    return tlf_check_lse_shape("lse", lse, out);
 }
 
 static tlf_status check_indices(const char *name, const tlf_tensor *t, int ndim) {
@@ -68,9 +56,9 @@ static tlf_status check_operands(const tlf_attention_args *args) {
     int k_ndim = tlf_present(&args->cu_seqlens_k) && !tlf_present(&args->block_table) ? 3 : 4;
     TLF_TRY(tlf_check_tensor("q", &args->q, TLF_TYPES_16, q_ndim, q_ndim));
     TLF_TRY(tlf_check_tensor("k", &args->k, TLF_TYPE(args->q.dtype), k_ndim, k_ndim));
-    TLF_TRY(check_like("v", &args->v, &args->k, "k's shape"));
-    TLF_TRY(check_like("out", &args->out, &args->q, "q's shape"));
-    return check_lse(&args->lse, &args->out);
+    TLF_TRY(tlf_check_like("v", &args->v, &args->k, "k's shape"));
+    TLF_TRY(tlf_check_like("out", &args->out, &args->q, "q's shape"));
+    return tlf_check_lse(&args->lse, &args->out);
 }
 
 static tlf_status read_heads(const tlf_attention_args *args, tlf_attention_problem *p) {
@@ -81,10 +69,10 @@ static tlf_status read_heads(const tlf_attention_args *args, tlf_attention_probl
     if (kv_heads ? heads % kv_heads : heads)
         return TLF_INVALID("k has %" PRId64 " heads; expected a divisor of q's %" PRId64 " heads",
                            kv_heads, heads);
-    TLF_TRY(check_heads("q", &args->q));
-    TLF_TRY(check_heads("k", &args->k));
-    TLF_TRY(check_heads("v", &args->v));
-    TLF_TRY(check_heads("out", &args->out));
+    TLF_TRY(tlf_check_heads("q", &args->q));
+    TLF_TRY(tlf_check_heads("k", &args->k));
+    TLF_TRY(tlf_check_heads("v", &args->v));
+    TLF_TRY(tlf_check_heads("out", &args->out));
     p->heads = (int32_t)heads;
     p->kv_heads = (int32_t)kv_heads;
     p->dim = (int32_t)dim;
@@ -222,36 +210,4 @@ tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_
     TLF_TRY(read_mask(args, problem));
     tlf_tensor_list tensors = tlf_attention_tensors(args);
     return tlf_check_overlap(&tensors);
-}
-
-static tlf_status read_part(const tlf_attention_merge_args *args, int index, tlf_merge_part *part) {
-    const tlf_tensor *out = &args->outs[index], *lse = &args->lses[index];
-    char out_name[24], lse_name[24];
-    (void)snprintf(out_name, sizeof out_name, "outs[%d]", index);
-    (void)snprintf(lse_name, sizeof lse_name, "lses[%d]", index);
-    TLF_TRY(check_like(out_name, out, &args->out, "out's shape"));
-    TLF_TRY(tlf_check_rows_aligned(out_name, out));
-    TLF_TRY(tlf_check_tensor(lse_name, lse, TLF_TYPE(TLF_F32), out->ndim - 1, out->ndim - 1));
-    TLF_TRY(check_lse_shape(lse_name, lse, out));
-    *part = tlf_merge_part_of(out, lse);
-    return tlf_check_overlap(&(tlf_tensor_list){
-        OUTPUTS, {{"out", &args->out}, {"lse", &args->lse}, {out_name, out}, {lse_name, lse}}});
-}
-
-tlf_status tlf_merge_validate(const tlf_attention_merge_args *args, tlf_merge_problem *problem) {
-    if (args->parts < 1 || args->parts > TLF_MAX_MERGE_PARTS)
-        return TLF_INVALID("parts is %" PRId64 "; expected 1 to %d", args->parts,
-                           TLF_MAX_MERGE_PARTS);
-    if (!args->outs || !args->lses)
-        return TLF_INVALID("%s is NULL; expected an array of %" PRId64 " views",
-                           args->outs ? "lses" : "outs", args->parts);
-    TLF_TRY(tlf_check_tensor("out", &args->out, TLF_TYPES_16, 3, 4));
-    TLF_TRY(check_lse(&args->lse, &args->out));
-    TLF_TRY(check_heads("out", &args->out));
-    *problem = (tlf_merge_problem){.out = tlf_with_ndim(&args->out, 4),
-                                   .lse = tlf_with_ndim(&args->lse, 3),
-                                   .count = (int32_t)args->parts};
-    for (int i = 0; i < problem->count; i++)
-        TLF_TRY(read_part(args, i, &problem->parts[i]));
-    return TLF_OK;
 }

@@ -2,21 +2,7 @@
 #ifndef TLF_BSR_COST_H
 #define TLF_BSR_COST_H
 
-#include "bsr/matrix.h"
 #include "bsr/variants.h"
-
-typedef struct tlf_bsr_b_shape {
-    int64_t k, n;
-    bool row_major;
-} tlf_bsr_b_shape;
-
-/* A variant's work on one listing, of which only the format and the counts are read. */
-typedef struct tlf_bsr_work {
-    tlf_bsr_variant variant;
-    const tlf_bsr_listing *listing;
-    int cluster;
-    tlf_bsr_b_shape b;
-} tlf_bsr_work;
 
 int64_t tlf_bsr_strips(tlf_bsr_work work);
 

@@ -2,7 +2,7 @@
 #ifndef TLF_BSR_CPU_H
 #define TLF_BSR_CPU_H
 
-#include "bsr/product.h"
+#include "bsr/problem.h"
 #include "cpu/kernels.h"
 
 static inline tlf_cpu_view tlf_bsr_view_at(const tlf_bsr_dense *d, int64_t row, int64_t column) {

@@ -90,9 +90,9 @@ struct DirectStores {
         int dtype = p.out_dtype;
         if (dtype == TLF_F32)
             store_elements<float>(d, m, n, [](float x) { return x; });
-        else if (dtype == TLF_F16)
-            store_elements<uint16_t>(d, m, n, [](float x) { return f16::pack(x, 0); });
         else
-            store_elements<uint16_t>(d, m, n, [](float x) { return bf16::pack(x, 0); });
+            TLF_BY_16_BIT_TYPE(
+                dtype, store_elements<uint16_t>(d, m, n, [](float x) { return f16::pack(x, 0); }),
+                store_elements<uint16_t>(d, m, n, [](float x) { return bf16::pack(x, 0); }));
     }
 };

@@ -58,7 +58,7 @@ TLF_INLINE tlf_bsr_run tlf_bsr_gather_run(const tlf_bsr_gather *g, int32_t row, 
             sum += tlf_load_element(g->values, g->dtype,
                                     g->sources[entry] * g->block_stride + row_offset +
                                         x * g->col_stride);
-        run.bits[i] = g->dtype == TLF_F16 ? tlf_f32_to_f16(sum) : tlf_f32_to_bf16(sum);
+        run.bits[i] = TLF_BY_16_BIT_TYPE(g->dtype, tlf_f32_to_f16(sum), tlf_f32_to_bf16(sum));
         if (++x == g->block_width) {
             x = 0;
             column++;

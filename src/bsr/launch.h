@@ -3,7 +3,6 @@
 #define TLF_BSR_LAUNCH_H
 
 #include "bsr/plan.h"
-#include "bsr/product.h"
 
 /* For a matrix that has steps. */
 tlf_status tlf_bsr_launch_gather(const tlf_bsr_gather *gather, const tlf_cuda_scope *scope);

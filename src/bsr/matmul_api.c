@@ -16,7 +16,7 @@ static tlf_status validate(void *state, const void *args) {
         tlf_read_args(args, TLF_SIZE_THROUGH(tlf_bsr_matmul_args, out), &p->args, sizeof p->args));
     TLF_TRY(tlf_bsr_check_matmul(&p->args, &p->problem));
     TLF_TRY(tlf_bsr_resolve(p->args.a, &p->args.exec, &p->call));
-    p->call.tensors = (tlf_tensor_list){1, {{"out", &p->args.out}, {"b", &p->args.b}}};
+    p->call.tensors = TLF_TENSORS(1, {"out", &p->args.out}, {"b", &p->args.b});
     p->call.empty = !tlf_elements(&p->args.out);
     return TLF_OK;
 }
@@ -47,8 +47,7 @@ static void write_key(const void *state, tlf_key *key) {
 
 static tlf_status compute(const void *state) {
     const prepared *p = state;
-    return tlf_bsr_cpu_matmul(&p->problem, (tlf_cpu_isa)p->call.choice.variant,
-                              p->call.exec.threads);
+    return tlf_bsr_cpu_matmul(&p->problem, p->call.isa, p->call.exec.threads);
 }
 
 static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {

@@ -102,7 +102,7 @@ static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call, d
 tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, tlf_bsr *a) {
     a->owners = 1;
     a->gpu = call->gpu;
-    a->bound = call->exec.variant ? call->choice : (tlf_choice){.variant = TLF_ANY_VARIANT};
+    a->bound = call->exec.variant ? call->choice : (tlf_choice){0};
     a->rows = args->rows;
     a->cols = args->cols;
     a->dtype = args->values.dtype;

@@ -1,8 +1,8 @@
 /* The public entry points that make, describe and update a block-sparse matrix. */
 #include "bsr/cpu.h"
 #include "bsr/launch.h"
+#include "bsr/matrix.h"
 #include "bsr/validate.h"
-#include "bsr/variants.h"
 
 tlf_status tlf_bsr_create(const tlf_bsr_create_args *given, tlf_bsr **plan) {
     tlf_bsr_create_args args;
@@ -12,7 +12,7 @@ tlf_status tlf_bsr_create(const tlf_bsr_create_args *given, tlf_bsr **plan) {
         return TLF_INVALID("plan is NULL; expected where to put the new plan");
     TLF_TRY(tlf_bsr_check_create(&args));
     tlf_call call;
-    TLF_TRY(tlf_call_resolve(&args.exec, tlf_bsr_names, &call));
+    TLF_TRY(tlf_call_resolve(&args.exec, &tlf_bsr_variants, &call));
     tlf_bsr *a = tlf_bsr_array(1, sizeof *a);
     if (!a)
         return TLF_OUT_OF_MEMORY;

@@ -6,7 +6,7 @@
 #ifndef TLF_BSR_OPERAND_H
 #define TLF_BSR_OPERAND_H
 
-#include "bsr/matrix.h"
+#include "bsr/problem.h"
 
 typedef struct tlf_bsr_operand {
     tlf_bsr_pattern blocks; /* `sources` has each block's first piece */

@@ -1,6 +1,7 @@
 #include "bsr/plan.h"
 
 #include "bsr/cost.h"
+#include "core/planner.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -20,60 +21,60 @@ static const double NARROW_WEIGHT = 0.2;     /* in the geometric mean of those t
 static const double PLACING_NS = 80;         /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.05; /* merging costs memory, so it must win clearly */
 
+static const char *const features[] = {"a block-sparse b, since it stacks block rows"};
+TLF_DEFINE_VARIANTS(bsr, features);
+
 /* Unasked, a cluster is at most a pair. A tile wholly outside B is slow to load and holds up its
  * partner, so an odd number of tiles must be large. */
 static bool may_cluster(tlf_bsr_work w, const tlf_gpu *gpu, tlf_choice request) {
-    if (w.variant.arch == TLF_SM80)
+    if (!(w.variant->choices & TLF_CHOICE_CLUSTER))
         return w.cluster == 1;
     if (request.cluster)
         return w.cluster == request.cluster;
-    int64_t tiles = tlf_ceil_div(w.b.n, w.variant.columns);
+    int64_t tiles = tlf_ceil_div(w.b.n, w.variant->tile.columns);
     return w.cluster == 1 || (w.cluster == 2 && gpu->clusters[2] && (tiles % 2 == 0 || tiles > 16));
 }
 
-static bool reads(int variant, tlf_bsr_format format) {
-    return tlf_bsr_variants[variant].height == format.height &&
-           tlf_bsr_variants[variant].stack == format.stack;
+static bool reads(const tlf_variant *v, tlf_bsr_format format) {
+    return v->tile.part_rows == format.height && v->tile.rows == format.height * format.stack;
 }
 
-/* Another family's variant runs only by name. */
-static bool allows(tlf_choice request, const tlf_gpu *gpu, int variant) {
-    return request.variant == TLF_ANY_VARIANT ? tlf_bsr_variants[variant].arch == gpu->arch
-                                              : request.variant == variant;
+/* All that the pick for a dense B depends on. */
+typedef struct product_shape {
+    tlf_bsr_counts own, stacked;
+    tlf_bsr_format own_format, stacked_format;
+    tlf_bsr_b_shape b;
+} product_shape;
+
+static tlf_status price_product(tlf_search *s, const tlf_variant *v) {
+    const product_shape *shape = s->shape;
+    tlf_bsr_listing listing = {.format = shape->own_format, .counts = shape->own};
+    if (reads(v, shape->stacked_format))
+        listing = (tlf_bsr_listing){.format = shape->stacked_format, .counts = shape->stacked};
+    for (tlf_bsr_work w = {v, &listing, 1, shape->b}; w.cluster <= MAX_CLUSTER; w.cluster *= 2)
+        if (reads(v, listing.format) && may_cluster(w, s->gpu, s->request))
+            tlf_offer(s, (tlf_choice){v, .cluster = w.cluster}, tlf_bsr_product_ns(w, s->gpu));
+    return TLF_OK;
 }
 
-typedef struct estimate {
-    double ns;
-    tlf_choice choice;
-    const tlf_bsr_listing *listing;
-} estimate;
-
-/* The fastest choice that `request` allows on either listing. */
-static estimate fastest(const tlf_bsr_listing *own, const tlf_bsr_listing *stacked,
-                        tlf_bsr_b_shape b, const tlf_gpu *gpu, tlf_choice request) {
-    estimate best = {.ns = INFINITY};
-    for (int i = 0; i < tlf_bsr_names.count; i++) {
-        tlf_bsr_work w = {tlf_bsr_variants[i], reads(i, stacked->format) ? stacked : own, 1, b};
-        if (!reads(i, w.listing->format) || !allows(request, gpu, i))
-            continue;
-        for (; w.cluster <= MAX_CLUSTER; w.cluster *= 2) {
-            double ns = may_cluster(w, gpu, request) ? tlf_bsr_product_ns(w, gpu) : INFINITY;
-            if (ns < best.ns)
-                best = (estimate){ns, {.variant = i, .cluster = w.cluster}, w.listing};
-        }
-    }
-    return best;
-}
-
-static tlf_status check_request(tlf_choice request, const tlf_gpu *gpu) {
-    bool portable =
-        request.variant != TLF_ANY_VARIANT && tlf_bsr_variants[request.variant].arch == TLF_SM80;
-    TLF_TRY(tlf_check_choices(request, (portable ? 0 : TLF_CHOICE_CLUSTER) | TLF_CHOICE_BAND,
-                              tlf_bsr_names));
-    int cluster = request.cluster;
-    if (cluster && (cluster > MAX_CLUSTER || cluster == 3 || !gpu->clusters[cluster]))
+/* Leaves in `found` the fastest choice that its request allows on either listing. */
+static tlf_status fastest(const tlf_bsr_listing *own, const tlf_bsr_listing *stacked,
+                          tlf_bsr_b_shape b, tlf_search *found) {
+    int cluster = found->request.cluster;
+    if (cluster && (cluster > MAX_CLUSTER || cluster == 3 || !found->gpu->clusters[cluster]))
         return TLF_REFUSE("exec.variant has cluster=%d; expected 1, 2 or 4, which the device runs",
                           cluster);
+    product_shape shape = {own->counts, stacked->counts, own->format, stacked->format, b};
+    tlf_search s = {&tlf_bsr_variants,
+                    found->gpu,
+                    found->request,
+                    found->dtype,
+                    .price = price_product,
+                    .shape = &shape,
+                    .shape_bytes = sizeof shape};
+    TLF_TRY(tlf_pick(&s));
+    found->best = s.best;
+    found->cost = s.cost;
     return TLF_OK;
 }
 
@@ -92,61 +93,60 @@ tlf_bsr_format tlf_bsr_plain_format(const tlf_bsr_pattern *given) {
 }
 
 typedef struct search {
+    tlf_search pick; /* of the variant whose format is best */
     const tlf_bsr_pattern *given;
     const tlf_bsr_pattern *fine; /* covers alike, and has no blocks of under 16 rows */
-    const tlf_gpu *gpu;
-    tlf_choice request;
     int64_t typical_n;
     double merge_limit; /* the most elements that a merged format may store; negative for none */
-
-    double best_ns;
     tlf_bsr_formats best;
 } search;
 
-/* The format of a second listing that some variant could read, or all zero. */
-static tlf_bsr_format stacked_format(const search *s, tlf_bsr_format own) {
-    for (int i = 0; own.stack == 1 && own.width == TLF_BSR_STEP_DEPTH && i < tlf_bsr_names.count;
-         i++) {
-        tlf_bsr_variant v = tlf_bsr_variants[i];
-        if (v.height == own.height && v.stack > 1 && allows(s->request, s->gpu, i))
-            return (tlf_bsr_format){own.height, v.stack, own.width};
+/* The format of a second listing that another variant of v's family could read, or all zero. */
+static tlf_bsr_format stacked_format(const search *s, const tlf_variant *v, tlf_bsr_format own) {
+    const tlf_variant_table *table = &tlf_bsr_family_of(v)->table;
+    bool open = !s->pick.request.variant && own.stack == 1 && own.width == TLF_BSR_STEP_DEPTH;
+    for (int i = 0; open && i < table->count; i++) {
+        tlf_bsr_format other = tlf_bsr_format_of(&table->rows[i]);
+        if (other.height == own.height && other.stack > 1)
+            return (tlf_bsr_format){own.height, other.stack, own.width};
     }
     return (tlf_bsr_format){0};
 }
 
-static double time_at(const search *s, const tlf_bsr_listing *own, const tlf_bsr_listing *stacked,
-                      int64_t n) {
-    return fastest(own, stacked, (tlf_bsr_b_shape){s->given->cols, n, true}, s->gpu, s->request).ns;
-}
-
-static tlf_status consider(search *s, tlf_bsr_format format) {
+static tlf_status consider(search *s, const tlf_variant *v, tlf_bsr_format format) {
     bool merged = !keeps_side(s->given->height, format.height) ||
                   (format.width != s->given->width && !keeps_side(s->given->width, format.width));
     if (merged && s->merge_limit < 0)
         return TLF_OK;
-    tlf_bsr_listing own = {.format = format}, stacked = {.format = stacked_format(s, format)};
+    tlf_bsr_listing own = {.format = format}, stacked = {.format = stacked_format(s, v, format)};
     TLF_TRY(tlf_bsr_count(s->fine, format, &own.counts));
     if (merged && (double)own.counts.pieces * format.height * TLF_BSR_SLICE > s->merge_limit)
         return TLF_OK;
     if (stacked.format.stack)
         TLF_TRY(tlf_bsr_count(s->fine, stacked.format, &stacked.counts));
-    double ns = s->typical_n ? time_at(s, &own, &stacked, s->typical_n)
-                             : pow(time_at(s, &own, &stacked, WIDE_N), 1 - NARROW_WEIGHT) *
-                                   pow(time_at(s, &own, &stacked, NARROW_N), NARROW_WEIGHT);
-    ns *= merged ? MERGING_HANDICAP : 1;
-    if (ns < s->best_ns) {
-        s->best_ns = ns;
+    tlf_search wide = s->pick, narrow = s->pick;
+    int64_t k = s->given->cols, n = s->typical_n;
+    TLF_TRY(fastest(&own, &stacked, (tlf_bsr_b_shape){k, n ? n : WIDE_N, true}, &wide));
+    TLF_TRY(fastest(&own, &stacked, (tlf_bsr_b_shape){k, n ? n : NARROW_N, true}, &narrow));
+    double ns = pow(wide.cost, 1 - NARROW_WEIGHT) * pow(narrow.cost, NARROW_WEIGHT) *
+                (merged ? MERGING_HANDICAP : 1);
+    if (ns < s->pick.cost)
         s->best = (tlf_bsr_formats){format, stacked.format, merged};
-    }
+    tlf_offer(&s->pick, (tlf_choice){.variant = v}, ns);
     return TLF_OK;
 }
 
-/* The plain width, and those that are loaded in larger boxes. */
-static tlf_status consider_widths(search *s, tlf_bsr_variant v) {
-    tlf_bsr_format format = {v.height, v.stack, tlf_bsr_plain_format(s->given).width};
+/* Tries the plain width, and those that are loaded in larger boxes. Neighbouring variants that read
+ * the same format are judged together. */
+static tlf_status price_formats(tlf_search *pick, const tlf_variant *v) {
+    search *s = (search *)pick;
+    tlf_bsr_format format = tlf_bsr_format_of(v);
+    if (!pick->request.variant && v > tlf_bsr_family_of(v)->table.rows && reads(v - 1, format))
+        return TLF_OK;
+    format.width = tlf_bsr_plain_format(s->given).width;
     for (; tlf_bsr_box(format) < TLF_BSR_STEP_DEPTH; format.width = 2 * tlf_bsr_box(format))
-        TLF_TRY(consider(s, format));
-    return consider(s, format);
+        TLF_TRY(consider(s, v, format));
+    return consider(s, v, format);
 }
 
 /* Growth is measured from the distinct blocks given, or from their tightest cover if larger. */
@@ -163,35 +163,26 @@ static double merge_limit(const search *s) {
 }
 
 static tlf_status search_formats(search *s) {
-    for (int i = 0; i < tlf_bsr_names.count; i++) {
-        tlf_bsr_variant v = tlf_bsr_variants[i];
-        bool seen = i > 0 && allows(s->request, s->gpu, i - 1) &&
-                    reads(i - 1, (tlf_bsr_format){v.height, v.stack, 0});
-        if (allows(s->request, s->gpu, i) && !seen)
-            TLF_TRY(consider_widths(s, v));
-    }
-    if (s->best_ns < INFINITY)
+    TLF_TRY(tlf_pick(&s->pick));
+    if (s->pick.best.variant)
         return TLF_OK;
     return TLF_REFUSE("exec.variant is %s, which would merge blocks of %" PRId64 " x %" PRId64
                       " %s",
-                      tlf_bsr_names.names[s->request.variant], s->given->height, s->given->width,
+                      s->pick.request.variant->name, s->given->height, s->given->width,
                       s->merge_limit < 0 ? "though no_merge is set" : "past 5 times the storage");
 }
 
 tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
                                   tlf_choice request, const tlf_bsr_create_args *args,
                                   tlf_bsr_formats *formats) {
-    TLF_TRY(check_request(request, gpu));
     tlf_bsr_pattern cover = {0};
     bool exact = given->height % TLF_BSR_SLICE == 0 && given->width % TLF_BSR_SLICE == 0;
     tlf_status status =
         exact ? TLF_OK : tlf_bsr_pattern_cover(given, TLF_BSR_SLICE, TLF_BSR_SLICE, &cover);
-    search s = {.given = given,
+    search s = {{&tlf_bsr_variants, gpu, request, args->values.dtype, .price = price_formats},
+                .given = given,
                 .fine = exact ? given : &cover,
-                .gpu = gpu,
-                .request = request,
-                .typical_n = args->typical_n,
-                .best_ns = INFINITY};
+                .typical_n = args->typical_n};
     if (status == TLF_OK) {
         s.merge_limit = args->no_merge ? -1 : merge_limit(&s);
         status = search_formats(&s);
@@ -230,7 +221,7 @@ static int64_t panel_strips(const tlf_bsr *a, const tlf_bsr_listing *l, int64_t 
 
 /* Whether the scheduler warp can place a whole round of units while one tile runs. */
 static bool affords_greedy(tlf_bsr_work w, int64_t clusters, const tlf_gpu *gpu) {
-    return w.variant.arch == TLF_SM90 && clusters <= TLF_BSR_GREEDY_CLUSTERS &&
+    return tlf_bsr_family_of(w.variant)->places_tiles && clusters <= TLF_BSR_GREEDY_CLUSTERS &&
            w.listing->counts.longest < TLF_BSR_GREEDY_STEPS &&
            (double)clusters * PLACING_NS < tlf_bsr_mean_tile_ns(w, gpu);
 }
@@ -241,10 +232,9 @@ static bool deals_badly(const tlf_bsr_counts *counts, int64_t strips, int64_t bl
            counts->longest * blocks * DEALT_PARTS > (counts->steps + counts->bands) * strips;
 }
 
-int tlf_bsr_workers(int variant, int cluster, const tlf_gpu *gpu) {
-    tlf_bsr_variant v = tlf_bsr_variants[variant];
-    int fit = gpu->sm_shared_bytes / (v.shared_bytes + TLF_RESERVED_SHARED_BYTES);
-    return gpu->clusters[cluster] * (int)tlf_clamp(fit, 1, v.blocks);
+int tlf_bsr_workers(const tlf_variant *v, int cluster, const tlf_gpu *gpu) {
+    int fit = gpu->sm_shared_bytes / (v->shared_bytes + TLF_RESERVED_SHARED_BYTES);
+    return gpu->clusters[cluster] * (int)tlf_clamp(fit, 1, v->blocks_per_sm);
 }
 
 static tlf_bsr_b_shape shape_of_b(const tlf_bsr_problem *problem) {
@@ -253,19 +243,19 @@ static tlf_bsr_b_shape shape_of_b(const tlf_bsr_problem *problem) {
 
 static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu, int band,
                                 tlf_bsr_plan *plan) {
-    tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
+    const tlf_variant *v = plan->choice.variant;
     int cluster = plan->choice.cluster;
     const tlf_bsr_listing *l = plan->listing;
     tlf_bsr_work work = {v, l, cluster, shape_of_b(problem)};
     int64_t bands = l->counts.bands, strips = tlf_bsr_strips(work);
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
     int64_t clusters = tlf_min(tlf_bsr_workers(plan->choice.variant, cluster, gpu), bands * strips);
-    int64_t panel =
-        band ? band
-             : panel_strips(problem->a, l, (int64_t)v.columns * cluster, strips, clusters, gpu);
+    int64_t panel = band ? band
+                         : panel_strips(problem->a, l, (int64_t)v->tile.columns * cluster, strips,
+                                        clusters, gpu);
     plan->choice.band = (int)tlf_clamp(tlf_min(panel, strips), 1, MAX_PANEL_STRIPS);
     bool greedy = bands * strips > clusters && affords_greedy(work, clusters, gpu);
-    if (v.arch == TLF_SM80 && deals_badly(&l->counts, strips, clusters))
+    if (!tlf_bsr_family_of(v)->places_tiles && deals_badly(&l->counts, strips, clusters))
         clusters = bands * strips;
     plan->schedule = (tlf_bsr_schedule){.clusters = (int32_t)clusters,
                                         .bands = (int32_t)bands,
@@ -276,43 +266,44 @@ static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *g
     return TLF_OK;
 }
 
-/* The portable kernels copy only whole runs of 16 bytes. */
-static bool reads_in_place(tlf_bsr_variant v, const tlf_bsr_dense *b) {
-    return tlf_bsr_mappable(b) && (v.arch == TLF_SM90 || b->length % LINE_ALIGNMENT == 0);
+static bool reads_in_place(const tlf_variant *v, const tlf_bsr_dense *b) {
+    return tlf_bsr_mappable(b) &&
+           (tlf_bsr_family_of(v)->reads_ragged_lines || b->length % LINE_ALIGNMENT == 0);
 }
 
 tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
                             tlf_bsr_plan *plan) {
     const tlf_bsr *a = problem->a;
-    TLF_TRY(check_request(request, gpu));
-    estimate best = fastest(&a->own, &a->stacked, shape_of_b(problem), gpu, request);
-    if (!best.listing)
+    tlf_search found = {.gpu = gpu, .request = request, .dtype = a->dtype};
+    TLF_TRY(fastest(&a->own, &a->stacked, shape_of_b(problem), &found));
+    const tlf_variant *v = found.best.variant;
+    if (!v)
         return TLF_REFUSE("exec.variant is %s, but the plan stores blocks of height %d in stacks "
                           "of %d; give the variant when making the plan",
-                          tlf_bsr_names.names[request.variant], a->own.format.height,
+                          request.variant ? request.variant->name : "absent", a->own.format.height,
                           a->own.format.stack);
-    *plan = (tlf_bsr_plan){.choice = best.choice, .listing = best.listing};
-    tlf_bsr_variant v = tlf_bsr_variants[plan->choice.variant];
+    *plan = (tlf_bsr_plan){.choice = found.best,
+                           .listing = reads(v, a->stacked.format) ? &a->stacked : &a->own};
     if (a->own.counts.steps && problem->n && !reads_in_place(v, &problem->b)) {
         plan->staged_stride = tlf_round_up(problem->b.length, LINE_ALIGNMENT);
         plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
     TLF_TRY(plan_schedule(problem, gpu, request.band, plan));
     plan->streams_a = plan->schedule.panel_strips == 1 && tlf_bsr_crowds_l2(a->storage.bytes, gpu);
-    if (v.arch == TLF_SM80)
-        plan->choice.cluster = 0; /* not one of its choices */
+    if (!(v->choices & TLF_CHOICE_CLUSTER))
+        plan->choice.cluster = 0;
     return TLF_OK;
 }
 
 /* Each tile counts as a band with one strip. About half of its last step is filling. */
-static double pairing_ns(tlf_bsr_variant v, const tlf_bsr_operands *views, const tlf_gpu *gpu) {
+static double pairing_ns(const tlf_variant *v, const tlf_bsr_operands *views, const tlf_gpu *gpu) {
     int64_t box = views->a.blocks.width, per_step = TLF_BSR_STEP_DEPTH / box;
     int64_t pairs = tlf_bsr_count_pairs(views);
     tlf_bsr_counts counts = {.bands = views->a.blocks.block_rows * tlf_bsr_tiles_across(views)};
     counts.steps = (pairs + tlf_min(pairs, counts.bands) * (per_step - 1) / 2) / per_step;
     counts.pieces = counts.steps * TLF_BSR_STEP_SLICES;
     int64_t staged = tlf_bsr_staged_cells(&views->a) + tlf_bsr_staged_cells(&views->b);
-    tlf_bsr_listing tiles = {.format = {v.height, 1, (int32_t)box}, .counts = counts};
+    tlf_bsr_listing tiles = {.format = {v->tile.rows, 1, (int32_t)box}, .counts = counts};
     return tlf_bsr_tiles_ns((tlf_bsr_work){v, &tiles, 1, {.n = 1}}, gpu) +
            tlf_bsr_staging_ns(staged);
 }
@@ -324,28 +315,36 @@ static int64_t panel_tiles(const tlf_bsr_operands *views, const tlf_gpu *gpu) {
     return tlf_clamp(tlf_ceil_div(across, panels), llround(sqrt(gpu->sms)), across);
 }
 
-tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, const tlf_gpu *gpu,
-                                  tlf_choice request, tlf_choice *choice) {
-    TLF_TRY(tlf_check_choices(request, TLF_CHOICE_BAND, tlf_bsr_names));
-    double best = INFINITY;
-    for (int i = 0; i < tlf_bsr_names.count; i++) {
-        tlf_bsr_variant v = tlf_bsr_variants[i];
-        if (v.stack > 1 || !allows(request, gpu, i))
-            continue;
-        tlf_bsr_operands views;
-        tlf_status status = tlf_bsr_operands_view(stored, v.height, box, v.columns, &views);
-        double ns = status == TLF_OK ? pairing_ns(v, &views, gpu) : INFINITY;
-        if (ns < best) {
-            int64_t panel = request.band ? request.band : panel_tiles(&views, gpu);
-            *choice = (tlf_choice){.variant = i, .band = (int)tlf_min(panel, MAX_PANEL_STRIPS)};
-            best = ns;
-        }
-        tlf_bsr_operands_free(&views);
-        TLF_TRY(status);
+typedef struct pairing {
+    const tlf_bsr_operands *stored;
+    int box;
+} pairing;
+
+static tlf_status price_pairing(tlf_search *s, const tlf_variant *v) {
+    const pairing *p = s->shape;
+    tlf_bsr_operands views;
+    tlf_status status =
+        tlf_bsr_operands_view(p->stored, v->tile.rows, p->box, v->tile.columns, &views);
+    if (status == TLF_OK) {
+        int64_t panel = s->request.band ? s->request.band : panel_tiles(&views, s->gpu);
+        tlf_offer(s, (tlf_choice){v, .band = (int)tlf_min(panel, MAX_PANEL_STRIPS)},
+                  pairing_ns(v, &views, s->gpu));
     }
-    if (best < INFINITY)
-        return TLF_OK;
-    return TLF_REFUSE("exec.variant is %s, which stacks block rows; expected one that does not, "
-                      "for sparse times sparse",
-                      tlf_bsr_names.names[request.variant]);
+    tlf_bsr_operands_free(&views);
+    return status;
+}
+
+tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, int32_t dtype,
+                                  const tlf_gpu *gpu, tlf_choice request, tlf_choice *choice) {
+    TLF_TRY(tlf_check_choices(request, TLF_CHOICE_BAND));
+    tlf_search s = {&tlf_bsr_variants,
+                    gpu,
+                    request,
+                    dtype,
+                    TLF_BSR_SPARSE_B,
+                    price_pairing,
+                    .shape = &(pairing){stored, box}};
+    TLF_TRY(tlf_pick(&s));
+    *choice = s.best;
+    return TLF_OK;
 }

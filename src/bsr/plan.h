@@ -5,7 +5,7 @@
 #define TLF_BSR_PLAN_H
 
 #include "bsr/pairs.h"
-#include "bsr/schedule.h"
+#include "bsr/variants.h"
 
 /* The tallest blocks that add the fewest zeros, with a stack of 1. */
 tlf_bsr_format tlf_bsr_plain_format(const tlf_bsr_pattern *given);
@@ -35,11 +35,11 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
                             tlf_bsr_plan *plan);
 
 /* The variant and panel width for sparse times sparse, whose slices come in runs of `box`. */
-tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, const tlf_gpu *gpu,
-                                  tlf_choice request, tlf_choice *choice);
+tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, int32_t dtype,
+                                  const tlf_gpu *gpu, tlf_choice request, tlf_choice *choice);
 
 /* How many clusters of a variant's blocks run at once. */
-int tlf_bsr_workers(int variant, int cluster, const tlf_gpu *gpu);
+int tlf_bsr_workers(const tlf_variant *v, int cluster, const tlf_gpu *gpu);
 
 /* Whether a tensor map can describe it. */
 bool tlf_bsr_mappable(const tlf_bsr_dense *dense);

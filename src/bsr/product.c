@@ -2,8 +2,8 @@
  * the result on the device. */
 #include "bsr/product.h"
 
+#include "bsr/matrix.h"
 #include "bsr/plan.h"
-#include "bsr/variants.h"
 
 #include <stdlib.h>
 
@@ -22,14 +22,15 @@ typedef struct draft {
 static tlf_status choose_tile(const tlf_call *call, const draft *d, tlf_bsr_product *p) {
     p->box = (int32_t)tlf_min(tlf_bsr_box(p->a->own.format), p->b->own.format.height);
     if (!call->gpu) {
-        p->bound = call->exec.variant ? call->choice : (tlf_choice){.variant = TLF_ANY_VARIANT};
+        p->bound = call->exec.variant ? call->choice : (tlf_choice){0};
         p->height = p->a->own.format.height;
         p->columns = (int32_t)tlf_gcd(p->b->own.format.width, CPU_COLUMNS);
         return TLF_OK;
     }
-    TLF_TRY(tlf_bsr_choose_pairing(&d->stored, p->box, call->gpu, call->choice, &p->bound));
-    p->height = tlf_bsr_variants[p->bound.variant].height;
-    p->columns = tlf_bsr_variants[p->bound.variant].columns;
+    TLF_TRY(tlf_bsr_choose_pairing(&d->stored, p->box, p->a->dtype, call->gpu, call->choice,
+                                   &p->bound));
+    p->height = p->bound.variant->tile.rows;
+    p->columns = p->bound.variant->tile.columns;
     return TLF_OK;
 }
 

@@ -1,6 +1,7 @@
 /* The public entry points of block-sparse times block-sparse. */
 #include "bsr/cpu.h"
 #include "bsr/launch.h"
+#include "bsr/product.h"
 #include "bsr/validate.h"
 
 tlf_status tlf_bsr_product_create(const tlf_bsr_product_create_args *given,
@@ -34,15 +35,14 @@ static tlf_status validate(void *state, const void *args) {
     TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_bsr_product_matmul_args, out), &p->args,
                           sizeof p->args));
     TLF_TRY(tlf_bsr_check_product_matmul(&p->args, &p->out, &p->call));
-    p->call.tensors = (tlf_tensor_list){1, {{"out", &p->args.out}}};
+    p->call.tensors = TLF_TENSORS(1, {"out", &p->args.out});
     p->call.empty = !tlf_elements(&p->args.out);
     return TLF_OK;
 }
 
 static tlf_status compute(const void *state) {
     const prepared *p = state;
-    return tlf_bsr_cpu_product(p->args.product, &p->out, (tlf_cpu_isa)p->call.choice.variant,
-                               p->call.exec.threads);
+    return tlf_bsr_cpu_product(p->args.product, &p->out, p->call.isa, p->call.exec.threads);
 }
 
 static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {

@@ -65,7 +65,7 @@ tlf_status tlf_bsr_check_matmul(const tlf_bsr_matmul_args *args, tlf_bsr_problem
     TLF_TRY(tlf_check_shape("b", &args->b, 2, (int64_t[]){a->cols, n}, "[cols, N]"));
     TLF_TRY(tlf_check_shape("out", &args->out, 2, (int64_t[]){a->rows, n}, "[rows, N]"));
     TLF_TRY(tlf_check_extent("N", n));
-    TLF_TRY(tlf_check_overlap(&(tlf_tensor_list){1, {{"out", &args->out}, {"b", &args->b}}}));
+    TLF_TRY(tlf_check_overlap(&TLF_TENSORS(1, {"out", &args->out}, {"b", &args->b})));
     *problem = (tlf_bsr_problem){.a = a, .n = n};
     TLF_TRY(read_dense("b", &args->b, &problem->b));
     return read_dense("out", &args->out, &problem->out);
@@ -84,13 +84,15 @@ static tlf_status check_device(const tlf_bsr *a, const tlf_exec *exec) {
 static tlf_status resolve_bound(const tlf_bsr *a, tlf_choice bound, const tlf_exec *exec,
                                 tlf_call *call) {
     TLF_TRY(check_device(a, exec));
-    TLF_TRY(tlf_call_resolve(exec, tlf_bsr_names, call));
-    if (bound.variant == TLF_ANY_VARIANT)
+    TLF_TRY(tlf_call_resolve(exec, &tlf_bsr_variants, call));
+    if (!bound.variant)
         return TLF_OK;
     if (exec->variant && call->choice.variant != bound.variant)
         return TLF_REFUSE("exec.variant is \"%.99s\", but the plan is bound to %s", exec->variant,
-                          call->names.names[bound.variant]);
+                          bound.variant->name);
     call->choice.variant = bound.variant;
+    if (!call->gpu)
+        call->isa = tlf_cpu_isa_of(bound.variant);
     if (!call->choice.cluster)
         call->choice.cluster = bound.cluster;
     if (!call->choice.band)
@@ -114,7 +116,7 @@ tlf_status tlf_bsr_check_product_create(const tlf_bsr_product_create_args *args,
                            a->cols);
     if (b->gpu != a->gpu)
         return TLF_INVALID("b was planned on another device than a; expected the same");
-    return resolve_bound(a, (tlf_choice){.variant = TLF_ANY_VARIANT}, &args->exec, call);
+    return resolve_bound(a, (tlf_choice){0}, &args->exec, call);
 }
 
 tlf_status tlf_bsr_check_product_matmul(const tlf_bsr_product_matmul_args *args, tlf_bsr_dense *out,
@@ -125,10 +127,10 @@ tlf_status tlf_bsr_check_product_matmul(const tlf_bsr_product_matmul_args *args,
     TLF_TRY(tlf_check_tensor("out", &args->out, TLF_TYPES_FLOAT, 2, 2));
     TLF_TRY(tlf_check_shape("out", &args->out, 2, (int64_t[]){p->a->rows, p->b->cols},
                             "[a's rows, b's columns]"));
-    TLF_TRY(tlf_check_overlap(&(tlf_tensor_list){1, {{"out", &args->out}}}));
+    TLF_TRY(tlf_check_overlap(&TLF_TENSORS(1, {"out", &args->out})));
     TLF_TRY(read_dense("out", &args->out, out));
     TLF_TRY(resolve_bound(p->a, p->bound, &args->exec, call));
-    TLF_TRY(tlf_check_choices(call->choice, TLF_CHOICE_BAND, call->names));
+    TLF_TRY(tlf_check_choices(call->choice, TLF_CHOICE_BAND));
     if (call->choice.band != p->bound.band)
         return TLF_REFUSE("exec.variant has band=%d, but the plan is bound to band=%d",
                           call->choice.band, p->bound.band);

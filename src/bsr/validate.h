@@ -2,7 +2,7 @@
 #ifndef TLF_BSR_VALIDATE_H
 #define TLF_BSR_VALIDATE_H
 
-#include "bsr/product.h"
+#include "bsr/problem.h"
 
 tlf_status tlf_bsr_check_create(const tlf_bsr_create_args *args);
 tlf_status tlf_bsr_check_update(const tlf_bsr_update_args *args);

@@ -9,36 +9,48 @@
 enum { MAX_CHOICE_VALUE = 1024 };
 
 static const char *const key_names[] = {"splits", "cluster", "stages", "band"};
-static const tlf_variant_names keys = {key_names, TLF_COUNT(key_names)};
 
 static int *value_of(tlf_choice *choice, int key) {
     int *values[] = {&choice->splits, &choice->cluster, &choice->stages, &choice->band};
     return values[key];
 }
 
-static int find(tlf_variant_names list, const char *name, size_t length) {
-    for (int i = 0; i < list.count; i++)
-        if (strlen(list.names[i]) == length && !memcmp(list.names[i], name, length))
-            return i;
-    return -1;
+static bool spells(const char *text, size_t length, const char *name) {
+    return strlen(name) == length && !memcmp(name, text, length);
 }
 
-tlf_status tlf_parse_choice(const char *text, tlf_variant_names own, tlf_variant_names foreign,
+static const tlf_variant *find_variant(const tlf_variants *variants, const char *text,
+                                       size_t length) {
+    for (int i = 0;; i++) {
+        const tlf_variant *v = tlf_variant_at(variants, i);
+        if (!v || spells(text, length, v->name))
+            return v;
+    }
+}
+
+static int find_key(const char *text, size_t length) {
+    int key = TLF_COUNT(key_names) - 1;
+    while (key >= 0 && !spells(text, length, key_names[key]))
+        key--;
+    return key;
+}
+
+tlf_status tlf_parse_choice(const char *text, const tlf_variants *own, const tlf_variants *foreign,
                             tlf_choice *choice) {
-    *choice = (tlf_choice){.variant = TLF_ANY_VARIANT};
+    *choice = (tlf_choice){0};
     if (!text)
         return TLF_OK;
     size_t length = strcspn(text, ",");
-    choice->variant = find(own, text, length);
-    if (choice->variant < 0)
-        return find(foreign, text, length) >= 0
+    choice->variant = find_variant(own, text, length);
+    if (!choice->variant)
+        return find_variant(foreign, text, length)
                    ? TLF_REFUSE("exec.variant is \"%.99s\", which is for another back end", text)
                    : TLF_INVALID("exec.variant is \"%.99s\"; expected a name that `tilefish info` "
                                  "lists for this operator",
                                  text);
     for (const char *at = text + length; *at;) {
         length = strcspn(++at, "=,");
-        int key = find(keys, at, length);
+        int key = find_key(at, length);
         char *end = NULL;
         long value = key >= 0 && at[length] == '=' ? strtol(at + length + 1, &end, 10) : 0;
         if (value < 1 || value > MAX_CHOICE_VALUE || (*end && *end != ','))
@@ -51,18 +63,18 @@ tlf_status tlf_parse_choice(const char *text, tlf_variant_names own, tlf_variant
     return TLF_OK;
 }
 
-tlf_status tlf_check_choices(tlf_choice request, unsigned offered, tlf_variant_names own) {
-    for (int key = 0; key < keys.count; key++)
+tlf_status tlf_check_choices(tlf_choice request, unsigned offered) {
+    for (int key = 0; key < TLF_COUNT(key_names); key++)
         if (*value_of(&request, key) && !(offered >> key & 1))
             return TLF_REFUSE("exec.variant has %s=%d, a choice that %s does not have",
                               key_names[key], *value_of(&request, key),
-                              request.variant < 0 ? "this call" : own.names[request.variant]);
+                              request.variant ? request.variant->name : "this call");
     return TLF_OK;
 }
 
-void tlf_format_choice(tlf_choice choice, tlf_variant_names own, char *text, size_t size) {
-    size_t used = (size_t)snprintf(text, size, "%s", own.names[choice.variant]);
-    for (int key = 0; key < keys.count && used < size; key++)
+void tlf_format_choice(tlf_choice choice, char *text, size_t size) {
+    size_t used = (size_t)snprintf(text, size, "%s", choice.variant->name);
+    for (int key = 0; key < TLF_COUNT(key_names) && used < size; key++)
         if (*value_of(&choice, key))
             used += (size_t)snprintf(text + used, size - used, ",%s=%d", key_names[key],
                                      *value_of(&choice, key));

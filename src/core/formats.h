@@ -5,8 +5,7 @@
 #ifndef TLF_CORE_FORMATS_H
 #define TLF_CORE_FORMATS_H
 
-#include "core/integers.h"
-#include "tilefish.h"
+#include "core/types.h"
 
 #include <string.h>
 
@@ -129,14 +128,15 @@ TLF_INLINE float tlf_load_element(const void *data, int32_t dtype, int64_t index
     if (dtype == TLF_F32)
         return ((const float *)data)[index];
     uint16_t bits = ((const uint16_t *)data)[index];
-    return dtype == TLF_F16 ? tlf_f16_to_f32(bits) : tlf_bf16_to_f32(bits);
+    return TLF_BY_16_BIT_TYPE(dtype, tlf_f16_to_f32(bits), tlf_bf16_to_f32(bits));
 }
 
 TLF_INLINE void tlf_store_element(void *data, int32_t dtype, int64_t index, float x) {
     if (dtype == TLF_F32)
         ((float *)data)[index] = x;
     else
-        ((uint16_t *)data)[index] = dtype == TLF_F16 ? tlf_f32_to_f16(x) : tlf_f32_to_bf16(x);
+        ((uint16_t *)data)[index] =
+            TLF_BY_16_BIT_TYPE(dtype, tlf_f32_to_f16(x), tlf_f32_to_bf16(x));
 }
 
 #ifdef __CUDACC__

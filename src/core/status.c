@@ -9,6 +9,13 @@ enum { MAX_STRUCT_SIZE = 16384 };
 
 static _Thread_local char message[512];
 
+#define TEXT_OF(number) #number
+#define VERSION_TEXT(major, minor, patch) TEXT_OF(major) "." TEXT_OF(minor) "." TEXT_OF(patch)
+
+const char *tlf_version(void) {
+    return VERSION_TEXT(TLF_VERSION_MAJOR, TLF_VERSION_MINOR, TLF_VERSION_PATCH);
+}
+
 void tlf_set_error(const char *format, ...) {
     va_list values;
     va_start(values, format);

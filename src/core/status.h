@@ -1,4 +1,4 @@
-/* Failing with a message, and reading the size-prefixed structs of the public API. */
+/* Failing with a message, the version, and the size-prefixed structs of the public API. */
 #ifndef TLF_CORE_STATUS_H
 #define TLF_CORE_STATUS_H
 

@@ -7,22 +7,18 @@
 #define MAX_SPAN_BYTES ((int64_t)1 << 47)
 #define MAX_TMA_STRIDE_BYTES ((int64_t)1 << 40)
 
-static const struct {
-    const char *name;
-    int bytes;
-} dtypes[] = {{"absent", 0}, {"fp16", 2},  {"bf16", 2}, {"fp32", 4},
-              {"int32", 4},  {"int64", 8}, {"bool", 1}, {"uint8", 1}};
+static const char *const type_names[] = {
+#define X(type, name, bytes) [type] = (name),
+    TLF_DTYPES(X)
+#undef X
+};
 
 static bool known_dtype(int32_t dtype) {
-    return dtype >= 0 && dtype < TLF_COUNT(dtypes);
-}
-
-int tlf_dtype_bytes(int32_t dtype) {
-    return known_dtype(dtype) ? dtypes[dtype].bytes : 0;
+    return dtype >= 0 && dtype < TLF_COUNT(type_names);
 }
 
 const char *tlf_dtype_name(int32_t dtype) {
-    return known_dtype(dtype) ? dtypes[dtype].name : "of an unknown type";
+    return known_dtype(dtype) ? type_names[dtype] : "of an unknown type";
 }
 
 tlf_tensor tlf_contiguous(const void *data, tlf_dtype dtype, int ndim, const int64_t *shape) {
@@ -37,12 +33,8 @@ tlf_tensor tlf_contiguous(const void *data, tlf_dtype dtype, int ndim, const int
     return t;
 }
 
-typedef struct text {
-    char chars[128];
-} text;
-
-static text list_text(const int64_t *values, int count) {
-    text out = {"["};
+tlf_text tlf_list_text(const int64_t *values, int count) {
+    tlf_text out = {"["};
     int used = 1;
     for (int i = 0; i < count; i++)
         used += snprintf(out.chars + used, sizeof out.chars - (size_t)used, "%s%" PRId64,
@@ -51,13 +43,13 @@ static text list_text(const int64_t *values, int count) {
     return out;
 }
 
-static text types_text(unsigned types) {
-    text out = {""};
+static tlf_text types_text(unsigned types) {
+    tlf_text out = {""};
     int used = 0;
-    for (int dtype = 0; dtype < TLF_COUNT(dtypes); dtype++)
+    for (int dtype = 0; dtype < TLF_COUNT(type_names); dtype++)
         if (types & TLF_TYPE(dtype))
             used += snprintf(out.chars + used, sizeof out.chars - (size_t)used, "%s%s",
-                             used ? " or " : "", dtypes[dtype].name);
+                             used ? " or " : "", type_names[dtype]);
     return out;
 }
 
@@ -68,8 +60,8 @@ int64_t tlf_elements(const tlf_tensor *t) {
     return count;
 }
 
-/* The bytes from the first element to the end of the last, or -1 past MAX_SPAN_BYTES. */
-static int64_t span_bytes(const tlf_tensor *t) {
+/* -1 past MAX_SPAN_BYTES, which a checked view never is. */
+int64_t tlf_span_bytes(const tlf_tensor *t) {
     if (!tlf_elements(t))
         return 0;
     int64_t last = 0;
@@ -95,12 +87,12 @@ static tlf_status check_sizes(const char *name, const tlf_tensor *t) {
                                t->strides[i]);
         if (__builtin_mul_overflow(count, tlf_max(t->shape[i], 1), &count))
             return TLF_INVALID("%s has shape %s, whose element count overflows", name,
-                               list_text(t->shape, t->ndim).chars);
+                               tlf_list_text(t->shape, t->ndim).chars);
     }
-    if (span_bytes(t) < 0)
+    if (tlf_span_bytes(t) < 0)
         return TLF_INVALID("%s has shape %s and strides %s, which overflow the address space", name,
-                           list_text(t->shape, t->ndim).chars,
-                           list_text(t->strides, t->ndim).chars);
+                           tlf_list_text(t->shape, t->ndim).chars,
+                           tlf_list_text(t->strides, t->ndim).chars);
     return TLF_OK;
 }
 
@@ -117,7 +109,7 @@ tlf_status tlf_check_tensor(const char *name, const tlf_tensor *t, unsigned type
     TLF_TRY(check_sizes(name, t));
     if (!t->data && tlf_elements(t))
         return TLF_INVALID("%s.data is NULL, but its shape is %s", name,
-                           list_text(t->shape, t->ndim).chars);
+                           tlf_list_text(t->shape, t->ndim).chars);
     if ((uintptr_t)t->data % (uintptr_t)tlf_dtype_bytes(t->dtype))
         return TLF_INVALID("%s.data is %p; expected a multiple of %d for %s", name, t->data,
                            tlf_dtype_bytes(t->dtype), tlf_dtype_name(t->dtype));
@@ -138,7 +130,8 @@ tlf_status tlf_check_shape(const char *name, const tlf_tensor *t, int ndim, cons
     if (same || !tlf_present(t))
         return TLF_OK;
     return TLF_INVALID("%s has shape %s; expected %s = %s", name,
-                       list_text(t->shape, t->ndim).chars, meaning, list_text(shape, ndim).chars);
+                       tlf_list_text(t->shape, t->ndim).chars, meaning,
+                       tlf_list_text(shape, ndim).chars);
 }
 
 tlf_status tlf_check_extent(const char *what, int64_t size) {
@@ -156,7 +149,7 @@ tlf_status tlf_check_unit_stride(const char *name, const tlf_tensor *t) {
     if (has_unit_stride(t))
         return TLF_OK;
     return TLF_REFUSE("%s has strides %s; expected 1 in the last dimension", name,
-                      list_text(t->strides, t->ndim).chars);
+                      tlf_list_text(t->strides, t->ndim).chars);
 }
 
 bool tlf_rows_aligned(const tlf_tensor *t) {
@@ -176,43 +169,7 @@ tlf_status tlf_check_rows_aligned(const char *name, const tlf_tensor *t) {
         return TLF_OK;
     return TLF_REFUSE("%s is at %p with strides %s; expected every row to start on a multiple of "
                       "16 bytes, and strides under 2^40 bytes",
-                      name, t->data, list_text(t->strides, t->ndim).chars);
-}
-
-/* False when each stride clears all that the smaller strides can reach. */
-static bool may_overlap_itself(const tlf_tensor *t) {
-    for (int i = 0; i < t->ndim; i++) {
-        int64_t reach = 0;
-        for (int j = 0; j < t->ndim; j++)
-            if (j != i && t->strides[j] <= t->strides[i])
-                reach += (t->shape[j] - 1) * t->strides[j];
-        if (t->shape[i] > 1 && t->strides[i] <= reach)
-            return true;
-    }
-    return false;
-}
-
-bool tlf_meets(const tlf_tensor *t, const void *start, size_t bytes) {
-    uintptr_t span = (uintptr_t)span_bytes(t), first = (uintptr_t)t->data;
-    return span && bytes && first < (uintptr_t)start + bytes && (uintptr_t)start < first + span;
-}
-
-tlf_status tlf_check_overlap(const tlf_tensor_list *list) {
-    const tlf_named_tensor *tensors = list->named;
-    for (int i = 0; i < list->outputs; i++) {
-        const tlf_tensor *out = tensors[i].tensor;
-        size_t bytes = (size_t)span_bytes(out);
-        if (bytes && may_overlap_itself(out))
-            return TLF_INVALID("%s overlaps itself: its shape is %s and its strides are %s",
-                               tensors[i].name, list_text(out->shape, out->ndim).chars,
-                               list_text(out->strides, out->ndim).chars);
-        for (int j = i + 1; tensors[j].name; j++)
-            if (tlf_meets(tensors[j].tensor, out->data, bytes))
-                return TLF_INVALID("%s (at %p) overlaps %s (at %p); expected separate memory",
-                                   tensors[i].name, out->data, tensors[j].name,
-                                   tensors[j].tensor->data);
-    }
-    return TLF_OK;
+                      name, t->data, tlf_list_text(t->strides, t->ndim).chars);
 }
 
 tlf_tensor tlf_with_ndim(const tlf_tensor *t, int ndim) {

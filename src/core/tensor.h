@@ -2,24 +2,18 @@
 #ifndef TLF_CORE_TENSOR_H
 #define TLF_CORE_TENSOR_H
 
-#include "core/integers.h"
 #include "core/status.h"
+#include "core/types.h"
 
 #include <stdbool.h>
 
 /* Kernels hold coordinates in 32 bits, with room to add two of them. Offsets are 64-bit. */
 #define TLF_MAX_EXTENT ((int64_t)1 << 30)
 
-/* Sets of types. */
-#define TLF_TYPE(dtype) (1u << (dtype))
-#define TLF_TYPES_16 (TLF_TYPE(TLF_F16) | TLF_TYPE(TLF_BF16))
-#define TLF_TYPES_FLOAT (TLF_TYPES_16 | TLF_TYPE(TLF_F32))
-
 static inline bool tlf_present(const tlf_tensor *t) {
     return t->dtype != TLF_NONE;
 }
 
-int tlf_dtype_bytes(int32_t dtype);
 const char *tlf_dtype_name(int32_t dtype);
 
 /* Requires a well-formed view of one of `types`, with min_ndim to max_ndim dimensions. The
@@ -47,23 +41,15 @@ tlf_status tlf_check_rows_aligned(const char *name, const tlf_tensor *t);
 
 int64_t tlf_elements(const tlf_tensor *t);
 
-typedef struct tlf_named_tensor {
-    const char *name;
-    const tlf_tensor *tensor;
-} tlf_named_tensor;
+/* From the first element to the end of the last. */
+int64_t tlf_span_bytes(const tlf_tensor *t);
 
-/* The tensors of a call. An entry with no name ends the list, so it holds up to 13. */
-typedef struct tlf_tensor_list {
-    int outputs; /* how many of the first are written */
-    tlf_named_tensor named[14];
-} tlf_tensor_list;
+/* Sizes or strides as "[2, 3]", for a message. */
+typedef struct tlf_text {
+    char chars[128];
+} tlf_text;
 
-/* Refuses an output that overlaps itself, or whose address range meets another tensor's. Absent and
- * empty tensors are passed over. */
-tlf_status tlf_check_overlap(const tlf_tensor_list *list);
-
-/* Whether [start, start + bytes) meets the view's address range. */
-bool tlf_meets(const tlf_tensor *t, const void *start, size_t bytes);
+tlf_text tlf_list_text(const int64_t *values, int count);
 
 /* The view with dimensions of size 1 put in front, up to `ndim`. Every dimension of size 1 gets
  * stride 0, so it broadcasts. An absent view stays absent. */

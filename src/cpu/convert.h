@@ -41,7 +41,7 @@ INLINE elements narrow(elements x, int32_t dtype) {
  * wherever this is inlined. */
 INLINE void convert_line(const char *from, int64_t from_step, int32_t from_type, char *to,
                          int64_t to_step, int32_t to_type, int64_t length) {
-    const int from_size = from_type == TLF_F32 ? 4 : 2, to_size = to_type == TLF_F32 ? 4 : 2;
+    const int from_size = tlf_dtype_bytes(from_type), to_size = tlf_dtype_bytes(to_type);
     int64_t done = 0;
     if (from_step == from_size && to_step == to_size) {
         for (; done + LANES <= length; done += LANES) {
@@ -78,7 +78,7 @@ INLINE void prefetch(const char *start, int64_t bytes) {
 
 INLINE void convert_lines(const tlf_cpu_view *view, const tlf_cpu_tile *tile, int32_t dtype,
                           bool packing) {
-    const int size = dtype == TLF_F32 ? 4 : 2;
+    const int size = tlf_dtype_bytes(dtype);
     bool down = tile->cols == 1 || (tile->rows > 1 && view->row_stride < view->col_stride);
     int64_t lines = down ? tile->cols : tile->rows, length = down ? tile->rows : tile->cols;
     int64_t view_step = size * (down ? view->row_stride : view->col_stride);
@@ -103,12 +103,11 @@ INLINE void convert_lines(const tlf_cpu_view *view, const tlf_cpu_tile *tile, in
 }
 
 INLINE void convert(const tlf_cpu_view *view, const tlf_cpu_tile *tile, bool packing) {
-    if (view->dtype == TLF_F16)
-        convert_lines(view, tile, TLF_F16, packing);
-    else if (view->dtype == TLF_BF16)
-        convert_lines(view, tile, TLF_BF16, packing);
-    else
+    if (view->dtype == TLF_F32)
         convert_lines(view, tile, TLF_F32, packing);
+    else
+        TLF_BY_16_BIT_TYPE(view->dtype, convert_lines(view, tile, TLF_F16, packing),
+                           convert_lines(view, tile, TLF_BF16, packing));
 }
 
 ROUTINE void pack(const tlf_cpu_view *from, const tlf_cpu_tile *to) {

@@ -2,8 +2,10 @@
 
 #include "core/integers.h"
 
-static const char *const names[] = {"cpu_generic", "cpu_avx2", "cpu_avx512"};
-const tlf_variant_names tlf_cpu_names = {names, TLF_COUNT(names)};
+static TLF_FITTED tlf_variant rows[] = {
+    {.name = "cpu_generic"}, {.name = "cpu_avx2"}, {.name = "cpu_avx512"}};
+static const tlf_variant_table table = {rows, TLF_COUNT(rows)};
+const tlf_variants tlf_cpu_variants = {{&table}, NULL};
 
 #ifdef __x86_64__
 #include <cpuid.h>

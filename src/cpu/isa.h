@@ -8,7 +8,12 @@
 
 typedef enum tlf_cpu_isa { TLF_CPU_GENERIC, TLF_CPU_AVX2, TLF_CPU_AVX512 } tlf_cpu_isa;
 
-extern const tlf_variant_names tlf_cpu_names;
+/* One table, in the order of tlf_cpu_isa. */
+extern const tlf_variants tlf_cpu_variants;
+
+static inline tlf_cpu_isa tlf_cpu_isa_of(const tlf_variant *v) {
+    return (tlf_cpu_isa)(v - tlf_variant_at(&tlf_cpu_variants, 0));
+}
 
 bool tlf_cpu_runs(tlf_cpu_isa isa);
 tlf_cpu_isa tlf_cpu_best(void);

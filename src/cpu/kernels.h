@@ -9,6 +9,7 @@
 #define TLF_CPU_KERNELS_H
 
 #include "core/tensor.h"
+#include "core/types.h"
 #include "cpu/isa.h"
 
 enum { TLF_CPU_MAX_LANES = 16 };
@@ -34,7 +35,7 @@ typedef struct tlf_cpu_view {
 /* The view whose first element is `offset` elements into a tensor. */
 static inline tlf_cpu_view tlf_cpu_view_of(const tlf_tensor *t, int64_t offset, int64_t row_stride,
                                            int64_t col_stride) {
-    char *first = (char *)t->data + offset * (t->dtype == TLF_F32 ? 4 : 2);
+    char *first = (char *)t->data + offset * tlf_dtype_bytes(t->dtype);
     return (tlf_cpu_view){first, t->dtype, row_stride, col_stride};
 }
 

@@ -1,4 +1,5 @@
 /* Stands in for this folder in a build without nvcc: every GPU call names the remedy. */
+#include "cuda/device.h"
 #include "cuda/launch.h"
 #include "cuda/memory.h"
 

@@ -54,7 +54,7 @@ tlf_status tlf_cuda_describe(int device, tlf_device_info *info) {
     for (int i = 0; result == CUDA_SUCCESS && i < TLF_COUNT(attributes); i++)
         result = tlf_driver.device_attribute(attributes[i].value, attributes[i].which, handle);
     info->compute_capability = major * 10 + minor;
-    info->supported = info->compute_capability >= 80;
+    info->supported = info->compute_capability >= tlf_families[TLF_PORTABLE].lowest;
     info->memory_bytes = (int64_t)memory;
     info->cache_bytes = cache;
     info->memory_bytes_per_second = (int64_t)memory_khz * 1000 * 2 * (bus_bits / 8);
@@ -63,11 +63,12 @@ tlf_status tlf_cuda_describe(int device, tlf_device_info *info) {
 
 static tlf_status count_clusters(tlf_gpu *gpu) {
     static tlf_kernel probe = {.image = &tlf_image_probe, .name = "tlf_probe"};
+    const tlf_family *family = &tlf_families[gpu->family];
     tlf_cuda_scope scope;
     TLF_TRY(tlf_cuda_enter(gpu, NULL, &scope));
     tlf_status status = TLF_OK;
-    for (int size = 2; status == TLF_OK && size <= TLF_MAX_CLUSTER; size++) {
-        tlf_grid grid = {size, 32, size, TLF_SM90_SHARED_BYTES};
+    for (int size = 2; status == TLF_OK && size <= family->largest_cluster; size++) {
+        tlf_grid grid = {size, 32, size, family->shared_bytes};
         status = tlf_cuda_active_clusters(&scope, &probe, grid, &gpu->clusters[size]);
     }
     return tlf_cuda_leave(&scope, status);
@@ -82,11 +83,14 @@ static tlf_status open_device(int device) {
                           device, info.name, info.compute_capability / 10,
                           info.compute_capability % 10);
     tlf_gpu *gpu = &devices[device].gpu;
+    double speed = (double)info.memory_bytes_per_second / TLF_FITTED_BYTES_PER_SECOND;
     *gpu = (tlf_gpu){.ordinal = device,
+                     .compute_capability = info.compute_capability,
                      .sms = info.processors,
+                     .memory_speed = speed > 0 ? speed : 1,
                      .l2_bytes = info.cache_bytes,
                      .clusters[1] = info.processors};
-    TLF_TRY(tlf_choose_arch(info.compute_capability, &gpu->arch));
+    TLF_TRY(tlf_choose_family(info.compute_capability, &gpu->family));
     CUdevice handle = 0;
     TLF_TRY(find_device(device, &handle));
     TLF_TRY(tlf_driver_status(tlf_driver.device_attribute(
@@ -96,7 +100,7 @@ static tlf_status open_device(int device) {
     if (!devices[device].context)
         TLF_TRY(tlf_driver_status(tlf_driver.context_retain(&devices[device].context, handle),
                                   "opening the device"));
-    if (gpu->arch == TLF_SM90)
+    if (tlf_families[gpu->family].largest_cluster > 1)
         TLF_TRY(count_clusters(gpu));
     devices[device].open = true;
     return TLF_OK;
@@ -118,7 +122,7 @@ tlf_status tlf_cuda_gpu(int device, const tlf_gpu **gpu) {
 tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scope) {
     CUcontext current = NULL, wanted = devices[gpu->ordinal].context;
     TLF_TRY(tlf_driver_status(tlf_driver.context_current(&current), "reading the context"));
-    *scope = (tlf_cuda_scope){gpu->ordinal, stream, current != wanted, gpu->arch};
+    *scope = (tlf_cuda_scope){gpu, stream, current != wanted};
     return scope->pushed ? tlf_driver_status(tlf_driver.context_push(wanted), "setting the context")
                          : TLF_OK;
 }

@@ -2,7 +2,7 @@
 #ifndef TLF_CUDA_DRIVER_H
 #define TLF_CUDA_DRIVER_H
 
-#include "cuda/device.h"
+#include "core/gpu.h"
 
 #include <cuda.h>
 #include <cudaTypedefs.h>

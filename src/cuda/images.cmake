@@ -1,1 +1,1 @@
-tilefish_image(probe cuda/sm90_probe.cu)
+tilefish_image(probe cuda/sm90/probe.cu)

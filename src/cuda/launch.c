@@ -9,7 +9,15 @@ static_assert(alignof(tlf_tensor_map) >= alignof(CUtensorMap), "tensor map align
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
-static CUresult load(tlf_kernel *kernel, int device, bool dynamic_shared) {
+/* The family whose code a GPU runs. */
+static const tlf_family *family_of(const tlf_image *image, const tlf_gpu *gpu) {
+    tlf_family_id family = gpu->family;
+    while (!(image->families >> family & 1) && family != TLF_PORTABLE)
+        family = tlf_families[family].fallback;
+    return &tlf_families[family];
+}
+
+static CUresult load(tlf_kernel *kernel, const tlf_gpu *gpu, bool dynamic_shared) {
     CUresult result = CUDA_SUCCESS;
     CUlibrary library = kernel->image->library;
     CUkernel handle = kernel->handle;
@@ -29,20 +37,20 @@ static CUresult load(tlf_kernel *kernel, int device, bool dynamic_shared) {
     if (!dynamic_shared)
         return CUDA_SUCCESS;
     CUdevice id = 0;
-    result = tlf_driver.device_get(&id, device);
+    result = tlf_driver.device_get(&id, gpu->ordinal);
     if (result != CUDA_SUCCESS)
         return result;
-    int most = kernel->image->portable ? TLF_SM80_SHARED_BYTES : TLF_SM90_SHARED_BYTES;
+    int most = family_of(kernel->image, gpu)->shared_bytes;
     return tlf_driver.kernel_set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most,
                                            handle, id);
 }
 
 tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid) {
-    uint64_t bit = (uint64_t)1 << scope->device;
+    uint64_t bit = (uint64_t)1 << scope->gpu->ordinal;
     if (kernel->ready & bit)
         return TLF_OK;
     pthread_mutex_lock(&loading);
-    CUresult result = load(kernel, scope->device, grid.shared_bytes > 0);
+    CUresult result = load(kernel, scope->gpu, grid.shared_bytes > 0);
     if (result == CUDA_SUCCESS)
         kernel->ready |= bit;
     pthread_mutex_unlock(&loading);
@@ -73,7 +81,7 @@ tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_
     TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
     CUlaunchAttribute attributes[2];
     CUlaunchConfig config = configure(scope, grid, attributes);
-    if (scope->arch == TLF_SM90 && kernel->image->hopper)
+    if (family_of(kernel->image, scope->gpu)->starts_early)
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                 .value.programmaticStreamSerializationAllowed = 1};

@@ -2,14 +2,15 @@
 #ifndef TLF_CUDA_LAUNCH_H
 #define TLF_CUDA_LAUNCH_H
 
-#include "cuda/device.h"
+#include "core/types.h"
+#include "core/variant.h"
+#include "cuda/scope.h"
 #include "cuda/tensor_map.h"
 
 /* A fatbin, defined by tilefish_image() in an images.cmake and loaded on first use. */
 typedef struct tlf_image {
     const unsigned char *fatbin;
-    bool hopper;   /* whether it holds sm_90a code */
-    bool portable; /* whether it holds code for sm_80 and later */
+    unsigned families; /* that it holds code for, one bit each */
     void *library;
 } tlf_image;
 
@@ -21,13 +22,20 @@ typedef struct tlf_kernel {
     _Atomic uint64_t ready; /* one bit per device */
 } tlf_kernel;
 
-/* Initialises tlf_kernel[2] with the fp16 and the bf16 build from tilefish_typed_images(). */
-#define TLF_TYPED_KERNELS(images, kernel_name)                                                     \
-    {                                                                                              \
+/* A variant's kernels, from the fp16 and the bf16 image of tilefish_typed_images(). */
+#define TLF_DECLARE_IMAGES(images)                                                                 \
+    extern tlf_image tlf_image_##images##_f16, tlf_image_##images##_bf16
+#define TLF_16_BIT_KERNELS(images, kernel_name)                                                    \
+    .types = TLF_TYPES_16, .kernels = (tlf_kernel[]) {                                             \
         {.image = &tlf_image_##images##_f16, .name = (kernel_name)}, {                             \
             .image = &tlf_image_##images##_bf16, .name = (kernel_name)                             \
         }                                                                                          \
     }
+
+/* `dtype` is one of the variant's types. */
+static inline tlf_kernel *tlf_kernel_for(const tlf_variant *v, int32_t dtype) {
+    return v->kernels + __builtin_popcount(v->types & (TLF_TYPE(dtype) - 1));
+}
 
 typedef struct tlf_grid {
     int blocks;
@@ -40,8 +48,8 @@ typedef struct tlf_grid {
  * so that it fails before it writes. */
 tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid);
 
-/* A kernel with sm_90a code may start before the one ahead of it in the stream has ended. It must
- * call wait_for_prior_grid() before it touches global memory. */
+/* In a family that starts early, a kernel may start before the one ahead of it in the stream has
+ * ended. It must call wait_for_prior_grid() before it touches global memory. */
 tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
                            const void *params);
 

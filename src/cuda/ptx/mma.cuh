@@ -15,6 +15,7 @@
 
 template <class T>
 DEVICE void mma_16x8x16(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+    static_assert(TLF_TYPE(T::DTYPE) & TLF_TYPES_16);
     if constexpr (T::DTYPE == TLF_F16)
         TLF_MMA("f16");
     else

@@ -2,8 +2,8 @@
 // first in its low half.
 #pragma once
 
+#include "core/types.h"
 #include "cuda/ptx/thread.cuh"
-#include "tilefish.h"
 
 struct f16 {
     static constexpr int DTYPE = TLF_F16;
@@ -48,14 +48,14 @@ struct bf16 {
 
 // For a 16-bit type that is known only at run time.
 DEVICE uint32_t pack_as(int dtype, float low, float high) {
-    return dtype == TLF_F16 ? f16::pack(low, high) : bf16::pack(low, high);
+    return TLF_BY_16_BIT_TYPE(dtype, f16::pack(low, high), bf16::pack(low, high));
 }
 
 DEVICE float load_float(const void *data, int dtype, int64_t index) {
     if (dtype == TLF_F32)
         return ((const float *)data)[index];
     uint16_t bits = ((const uint16_t *)data)[index];
-    return dtype == TLF_F16 ? f16::widen(bits) : bf16::widen(bits);
+    return TLF_BY_16_BIT_TYPE(dtype, f16::widen(bits), bf16::widen(bits));
 }
 
 DEVICE void store_float(void *data, int dtype, int64_t index, float value) {

@@ -99,6 +99,7 @@ struct Mma;
                  " {" TLF_N##N(TLF_NAMES, TLF_TEXT_COMMA) "}, " tail ";\n}" \
                  : TLF_N##N(TLF_OPERANDS, TLF_COMMA) : "r"((int)accumulate), __VA_ARGS__)
 #define TLF_WGMMA(N, ...) \
+    static_assert(TLF_TYPE(T::DTYPE) & TLF_TYPES_16); \
     if constexpr (T::DTYPE == TLF_F16) TLF_WGMMA_AS(N, "f16", __VA_ARGS__); \
     else TLF_WGMMA_AS(N, "bf16", __VA_ARGS__)
 

@@ -2,7 +2,7 @@
 #include "cuda/launch.h"
 #include "driver/harness.h"
 
-extern tlf_image tlf_image_probe, tlf_image_nvfp4_convert;
+extern tlf_image tlf_image_probe, tlf_image_quant_convert;
 
 static void check_broken(place at, CUresult result, const char *rule) {
     if (result == CUDA_SUCCESS || !fake.broken || !strstr(fake.broken, rule))
@@ -109,7 +109,7 @@ DRIVER_TEST(limits_of_an_older_gpu) {
     CHECK(!cuLibraryGetKernel(&kernel, library, "tlf_probe"));
     BREAKS(opt_in(kernel, (99 << 10) + 1), "block_shared_bytes");
     BREAKS(launch(kernel, (tlf_grid){1, 32, 1, 0}), "has_machine_code");
-    CHECK(!load(&library, tlf_image_nvfp4_convert.fatbin));
+    CHECK(!load(&library, tlf_image_quant_convert.fatbin));
     CHECK(!cuLibraryGetKernel(&kernel, library, "tlf_find_maxima"));
     BREAKS(launch(kernel, (tlf_grid){2, 32, 2, 0}), "capability >= 90");
 }
@@ -119,7 +119,7 @@ DRIVER_TEST(limits_from_the_fatbin) {
     CUlibrary library = NULL;
     CUkernel kernel = NULL;
     enter_device(0);
-    CHECK(!load(&library, tlf_image_nvfp4_convert.fatbin));
+    CHECK(!load(&library, tlf_image_quant_convert.fatbin));
     CHECK(!cuLibraryGetKernel(&kernel, library, "tlf_find_maxima"));
     BREAKS(launch(kernel, (tlf_grid){1, 1024, 1, 0}), "max_threads");
     BREAKS(opt_in(kernel, 227 << 10), "static_shared_bytes");

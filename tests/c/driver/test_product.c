@@ -52,24 +52,25 @@ static tlf_call_info multiply_at_random(const char *variant) {
 }
 
 DRIVER_TEST(every_unstacked_variant_launches) {
-    for (int i = 0; i < tlf_bsr_names.count; i++)
-        for (int trial = 0; trial < TRIALS && tlf_bsr_variants[i].stack == 1; trial++)
-            multiply_at_random(tlf_bsr_names.names[i]);
+    for (int i = 0; tlf_variant_at(&tlf_bsr_variants, i); i++)
+        for (int trial = 0; trial < TRIALS && tlf_variant_at(&tlf_bsr_variants, i)->features;
+             trial++)
+            multiply_at_random(tlf_variant_at(&tlf_bsr_variants, i)->name);
     destroy_plans();
     CHECK(fake.allocations == fake.frees && heap_live() == 0);
 }
 
 DRIVER_TEST(blocks_of_the_tiles_size_are_read_in_place) {
-    for (int i = 0; i < tlf_bsr_names.count; i++) {
+    for (int i = 0; tlf_variant_at(&tlf_bsr_variants, i); i++) {
         destroy_plans();
-        const char *name = tlf_bsr_names.names[i];
-        tlf_bsr_variant v = tlf_bsr_variants[i];
+        const char *name = tlf_variant_at(&tlf_bsr_variants, i)->name;
+        tlf_tile v = tlf_variant_at(&tlf_bsr_variants, i)->tile;
         note("%s", name);
-        call create = create_call(TLF_F16, 1024, 1024, v.height, v.columns, 30);
+        call create = create_call(TLF_F16, 1024, 1024, v.part_rows, v.columns, 30);
         create.exec.variant = name;
         tlf_bsr *a = plan_of(create);
         tlf_bsr_product *product = NULL;
-        if (v.stack > 1)
+        if (v.rows > v.part_rows)
             FAILS(pair(a, a, name, &product), TLF_UNSUPPORTED, "stacks block rows");
         else
             CHECK(multiply(a, a, name, TENSOR(TLF_F16, 1024, 1024)).workspace_bytes == 0);

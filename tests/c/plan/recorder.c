@@ -18,15 +18,20 @@ static void add_group(int sms) {
 
 const tlf_gpu *describe_h100(void) {
     const int groups[] = {18, 18, 18, 18, 16, 16, 16, 12};
-    made_up = (tlf_gpu){.arch = TLF_SM90, .sm_shared_bytes = 228 << 10, .l2_bytes = 50 << 20};
+    made_up = (tlf_gpu){.memory_speed = 1,
+                        .family = TLF_FAMILY_sm90,
+                        .sm_shared_bytes = 228 << 10,
+                        .l2_bytes = 50 << 20};
     for (int i = 0; i < TLF_COUNT(groups); i++)
         add_group(groups[i]);
     return &made_up;
 }
 
 const tlf_gpu *make_up_gpu(void) {
-    made_up = (tlf_gpu){
-        .arch = TLF_SM90, .sm_shared_bytes = 228 << 10, .l2_bytes = between(4, 128) << 20};
+    made_up = (tlf_gpu){.memory_speed = 1,
+                        .family = TLF_FAMILY_sm90,
+                        .sm_shared_bytes = 228 << 10,
+                        .l2_bytes = between(4, 128) << 20};
     for (int groups = ONE_OF(1, 2, 4, 7, 8, 8, 12); groups > 0; groups--)
         add_group(ONE_OF(10, 14, 16, 18));
     return &made_up;
@@ -34,7 +39,7 @@ const tlf_gpu *make_up_gpu(void) {
 
 const tlf_gpu *make_up_portable_gpu(void) {
     make_up_gpu();
-    made_up.arch = TLF_SM80;
+    made_up.family = TLF_PORTABLE;
     made_up.sm_shared_bytes = (int)ONE_OF(100, 164, 228) << 10;
     for (int size = 2; size <= TLF_MAX_CLUSTER; size++)
         made_up.clusters[size] = 0;
@@ -53,7 +58,7 @@ tlf_status tlf_cuda_gpu(int device, const tlf_gpu **gpu) {
 }
 
 tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scope) {
-    *scope = (tlf_cuda_scope){.stream = stream};
+    *scope = (tlf_cuda_scope){.gpu = gpu, .stream = stream};
     return TLF_OK;
 }
 
@@ -67,12 +72,12 @@ tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf
 
 tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
                            const void *params) {
+    bool portable = kernel->image->families >> TLF_PORTABLE & 1;
     CHECK(grid.blocks >= 1);
     CHECK(grid.threads >= 32 && grid.threads <= 1024 && grid.threads % 32 == 0);
-    CHECK(grid.shared_bytes >= 0 &&
-          grid.shared_bytes <= (kernel->image->portable ? 99 : 227) * 1024);
-    CHECK(kernel->image->portable || made_up.arch == TLF_SM90);
-    CHECK(grid.cluster >= 0 && grid.cluster <= (kernel->image->portable ? 1 : 8));
+    CHECK(grid.shared_bytes >= 0 && grid.shared_bytes <= (portable ? 99 : 227) * 1024);
+    CHECK(portable || made_up.family == TLF_FAMILY_sm90);
+    CHECK(grid.cluster >= 0 && grid.cluster <= (portable ? 1 : 8));
     CHECK(!grid.cluster || grid.blocks % grid.cluster == 0);
     CHECK(recorded.count < TLF_COUNT(recorded.launches));
     recorded.launches[recorded.count].kernel = kernel;

@@ -1,11 +1,15 @@
 /* What a GPU call refuses: a forced variant that cannot serve it, and a bad workspace. */
 #include "attention/plan.h"
 #include "bsr/variants.h"
-#include "nvfp4/plan.h"
+#include "gemm/plan.h"
 #include "plan/recorder.h"
 #include "support/problems.h"
 
 #include <stdio.h>
+
+#define EACH_VARIANT(v, variants)                                                                  \
+    for (int i = 0; tlf_variant_at(&(variants), i); i++)                                           \
+        for (const tlf_variant *(v) = tlf_variant_at(&(variants), i); (v); (v) = NULL)
 
 static void use_gpu(void) {
     start_on(TLF_CUDA);
@@ -35,36 +39,37 @@ static void force(place at, call c, const char *name, const char *choices, tlf_s
 #define REFUSES(c, name, choices, text) force(HERE, c, name, choices, TLF_UNSUPPORTED, text)
 
 TEST(attention_variants) {
-    for (int i = 0; i < tlf_attention_names.count; i++) {
+    EACH_VARIANT(v, tlf_attention_variants) {
         use_gpu();
-        const char *name = tlf_attention_names.names[i];
-        const tlf_attention_variant *v = &tlf_attention_variants[i];
-        call c = attention_call(TLF_F16, 2, 100, 3000, 4, 2, v->dim);
+        const char *name = v->name;
+        call c = attention_call(TLF_F16, 2, 100, 3000, 4, 2, v->tile.depth);
         SERVES(c, name, "");
         SERVES(c, name, ",splits=5");
         REFUSES(c, name, ",splits=1024", "splits");
         REFUSES(c, name, ",cluster=64", "");
         REFUSES(c, "cpu_generic", "", "another back end");
-        if (v->dim < TLF_MAX_HEAD_DIM)
-            REFUSES(attention_call(TLF_F16, 1, 1, 1, 1, 1, v->dim + 8), name, "", "head dim");
+        if (v->tile.depth < TLF_MAX_HEAD_DIM)
+            REFUSES(attention_call(TLF_F16, 1, 1, 1, 1, 1, v->tile.depth + 8), name, "",
+                    "head dim");
         c.attention.mask = TENSOR(TLF_BOOL, 1, 1, 100, 3000);
-        force(HERE, c, name, "", v->general ? TLF_OK : TLF_UNSUPPORTED, name);
+        force(HERE, c, name, "", v->features & TLF_ATTENTION_TRANSFORM ? TLF_OK : TLF_UNSUPPORTED,
+              name);
     }
 }
 
 TEST(nvfp4_variants) {
-    for (int i = 0; i < tlf_nvfp4_names.count; i++) {
+    EACH_VARIANT(v, tlf_gemm_variants) {
         use_gpu();
-        const char *name = tlf_nvfp4_names.names[i];
+        const char *name = v->name;
         for (tlf_nvfp4_layout layout = 0; layout <= TLF_NVFP4_PREPACKED_V1; layout++) {
             call c = gemm_call(TLF_F16, layout, 100, 300, 4096);
-            if (tlf_nvfp4_variants[i].prepacked != (layout == TLF_NVFP4_PREPACKED_V1)) {
+            if (!(v->features & TLF_GEMM_raw) != (layout == TLF_NVFP4_PREPACKED_V1)) {
                 REFUSES(c, name, "", name);
                 continue;
             }
             SERVES(c, name, ",splits=1");
             SERVES(c, name, ",band=3");
-            bool hopper = tlf_arch_of(name) == TLF_SM90;
+            bool hopper = v->family == TLF_FAMILY_sm90;
             tlf_status status = hopper ? TLF_OK : TLF_UNSUPPORTED;
             force(HERE, c, name, ",splits=2", status, hopper ? "" : "splits=2");
             force(HERE, c, name, ",stages=2", status, hopper ? "" : "stages=2");
@@ -75,22 +80,22 @@ TEST(nvfp4_variants) {
 }
 
 TEST(block_sparse_variants) {
-    for (int i = 0; i < tlf_bsr_names.count; i++) {
+    EACH_VARIANT(v, tlf_bsr_variants) {
         destroy_plans();
         use_gpu();
-        const char *name = tlf_bsr_names.names[i];
-        int height = tlf_bsr_variants[i].height;
+        const char *name = v->name;
+        int height = v->tile.part_rows;
         call create = create_call(TLF_F16, 1024, 1024, height, 64, 30);
         REFUSES(create, name, ",cluster=64", "cluster=64");
         SERVES(create, name, "");
         call c = matmul_call(last_plan(), 1000);
-        if (tlf_bsr_variants[i].arch == TLF_SM90)
+        if (v->family == TLF_FAMILY_sm90)
             SERVES(c, name, ",cluster=2");
         else
             REFUSES(c, name, ",cluster=2", "cluster=2");
         SERVES(c, name, ",band=1");
         REFUSES(c, name, ",cluster=64", "cluster=64");
-        REFUSES(c, tlf_bsr_names.names[(i + 1) % tlf_bsr_names.count], "", "bound to");
+        REFUSES(c, tlf_variant_at(&tlf_bsr_variants, !i)->name, "", "bound to");
         if (height > 16) {
             call small = create_call(TLF_F16, 1024, 1024, 16, 16, 100);
             small.create.no_merge = 1;
@@ -108,9 +113,9 @@ TEST(a_free_plan_refuses_variants_of_another_height) {
     tlf_bsr_info info = {.struct_size = sizeof info};
     SUCCEEDS(tlf_bsr_describe(last_plan(), &info));
     call c = matmul_call(last_plan(), 64);
-    for (int i = 0; i < tlf_bsr_names.count; i++)
-        if (tlf_bsr_variants[i].height != info.block_height)
-            REFUSES(c, tlf_bsr_names.names[i], "", tlf_bsr_names.names[i]);
+    EACH_VARIANT(v, tlf_bsr_variants)
+    if (v->tile.part_rows != info.block_height)
+        REFUSES(c, v->name, "", v->name);
 }
 
 static tlf_call_info choice_for(int64_t n) {

@@ -71,7 +71,7 @@ TEST(a_hopper_entry_is_stale_on_the_portable_path) {
     load_entry("unnamed", hopper.problem, hopper.variant);
     CHECK(ask(c).tuning == TLF_UNTUNED);
     load_entry("unnamed", ask(c).problem, hopper.variant);
-    CHECK(ask(c).tuning == TLF_TUNING_STALE && tlf_arch_of(ask(c).variant) == TLF_SM80);
+    CHECK(ask(c).tuning == TLF_TUNING_STALE && !strncmp(ask(c).variant, "sm80", 4));
 }
 
 /* Every variant either takes over the call, exactly as if it were named, or is stale. */

@@ -1,0 +1,126 @@
+// Copying the portable kernel's tiles to shared memory, with every thread's help.
+//
+// A tile is stored as strips of 64 columns. A strip's rows have 128 bytes, and piece c of row r
+// lies at piece c ^ r % 8, so that no copy and no ldmatrix meets a bank conflict. Eight threads
+// take one row of every strip. Rows and columns that do not exist become zeros.
+#pragma once
+
+#include "attention/epilogue.cuh"
+#include "cuda/ptx/async.cuh"
+#include "cuda/swizzle.cuh"
+
+template <int DIM, int THREADS>
+struct RowCopier {
+    static constexpr int PASS_ROWS = THREADS / 8;
+
+    static DEVICE int row() { return threadIdx.x / 8; }
+    static DEVICE int column() { return threadIdx.x % 8 * 8; }
+
+    // Copies this thread's part of row `row() + pass * PASS_ROWS`. `from` includes column().
+    template <int ROWS>
+    static DEVICE void copy(const Params &p, uint32_t tile, int pass, const uint16_t *from,
+                            bool exists) {
+        uint32_t to = tile + swizzled_piece(row(), threadIdx.x % 8) + pass * PASS_ROWS * 128;
+#pragma unroll
+        for (int strip = 0; strip < DIM / 64; strip++) {
+            // A narrower kernel serves any dim that would end in the first half of a wide tile.
+            bool inside = strip < DIM / 128 || column() < p.dim - 64 * strip;
+            copy_async(to + strip * ROWS * 128, from + 64 * strip, exists && inside);
+        }
+    }
+};
+
+template <int DIM, int ROWS, int THREADS>
+DEVICE void load_queries(const Params &p, const Tile &t, uint32_t to) {
+    using Copier = RowCopier<DIM, THREADS>;
+#pragma unroll 2
+    for (int pass = 0; pass < ROWS / Copier::PASS_ROWS; pass++) {
+        RowPlace place(p, t, Copier::row() + pass * Copier::PASS_ROWS);
+        Copier::template copy<ROWS>(
+            p, to, pass, p.q.data + place.offset(t, p.q.strides) + Copier::column(), place.exists);
+    }
+    async_commit();
+}
+
+// Walks a tile's blocks of K and V from the last to the first.
+template <int DIM, int KEYS, int THREADS, bool GENERAL>
+class KeyLoader {
+    using Copier = RowCopier<DIM, THREADS>;
+    static constexpr int PASS_ROWS = Copier::PASS_ROWS, PASSES = KEYS / PASS_ROWS;
+    static_assert(KEYS % PASS_ROWS == 0, "whole passes");
+
+    // The tile's head in the sequence's first row or, with pages, in that of page 0. All threads
+    // agree on these, so they cost no ordinary registers.
+    const uint16_t *k, *v;
+
+    static DEVICE bool paged(const Params &p) { return GENERAL && p.batch.page_size; }
+
+    static DEVICE bool is_seen(const Tile &t, int key) {
+        return key < t.keys && (!GENERAL || key >= t.first_key);
+    }
+
+    static DEVICE const uint16_t *start(const Params &p, const Tile &t, const tlf_row_source &x) {
+        int64_t offset = tlf_quotient(t.head, p.group) * x.strides.head;
+        if (!paged(p))
+            offset += t.sequence * x.strides.batch + t.k_start * x.strides.row;
+        return x.data + offset;
+    }
+
+    // The assembly adds column(). The compiler would add it to `k` and `v` once, and spill the
+    // sums.
+    static DEVICE int64_t offset_of(uint32_t key, const tlf_row_source &x) {
+        int64_t offset = key * x.strides.row;
+        asm("mad.wide.u32 %0, %1, 8, %0;" : "+l"(offset) : "r"(threadIdx.x % 8));
+        return offset;
+    }
+
+    static DEVICE void copy(const Params &p, uint32_t stage, int pass, const uint16_t *key,
+                            const uint16_t *value, bool exists) {
+        Copier::template copy<KEYS>(p, stage, pass, key, exists);
+        Copier::template copy<KEYS>(p, stage + 2 * KEYS * DIM, pass, value, exists);
+    }
+
+    DEVICE void load_rows(const Params &p, const Tile &t, int key, uint32_t stage) const {
+        const uint16_t *k_row = k + offset_of(key, p.k), *v_row = v + offset_of(key, p.v);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            copy(p, stage, pass, k_row, v_row, is_seen(t, key + pass * PASS_ROWS));
+            k_row += PASS_ROWS * p.k.strides.row;
+            v_row += PASS_ROWS * p.v.strides.row;
+        }
+    }
+
+    // All the pages are looked up first, so that those reads overlap.
+    DEVICE void load_pages(const Params &p, const Tile &t, int key, uint32_t stage) const {
+        int pages[PASSES], rows[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            int slot = min(key + pass * PASS_ROWS, t.keys - 1);
+            rows[pass] = tlf_take_digit(&slot, p.page_size);
+            pages[pass] = tlf_page_of(&p.batch, t.sequence, slot);
+        }
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            uint32_t page = pages[pass], row = rows[pass];
+            copy(p, stage, pass,
+                 k + Copier::column() + page * p.k.strides.batch + row * p.k.strides.row,
+                 v + Copier::column() + page * p.v.strides.batch + row * p.v.strides.row,
+                 pages[pass] >= 0 && is_seen(t, key + pass * PASS_ROWS));
+        }
+    }
+
+  public:
+    DEVICE KeyLoader(const Params &p, const Tile &t) : k(start(p, t, p.k)), v(start(p, t, p.v)) {}
+
+    // Loads the tile's block number `index`, if it has one, as a group.
+    DEVICE void load(const Params &p, const Tile &t, int index, uint32_t stage) const {
+        int key = t.last_block - index * KEYS + Copier::row();
+        if (index < t.blocks && t.keys > 0) {
+            if (paged(p))
+                load_pages(p, t, key, stage);
+            else
+                load_rows(p, t, key, stage);
+        }
+        async_commit();
+    }
+};

@@ -1,0 +1,55 @@
+/* Attention on Hopper: its variants, their costs, and how they find q, k and v. */
+#include "attention/plan.h"
+
+TLF_DECLARE_IMAGES(attention_sm90);
+
+static TLF_FITTED tlf_variant variants[] = {
+#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
+    {"sm90_d" #dim "_q" #rows "_k" #keys "_" #kind,                                                \
+     TLF_FAMILY_sm90,                                                                              \
+     {rows, keys, dim, rows},                                                                      \
+     .features = TLF_ATTENTION_DIM_##dim | TLF_ATTENTION_##kind,                                   \
+     .choices = TLF_CHOICE_SPLITS,                                                                 \
+     .threads = 128 + 2 * (rows),                                                                  \
+     .shared_bytes = TLF_ATTENTION_SHARED_BYTES(dim, rows, keys, stages, q_stages),                \
+     .blocks_per_sm = TLF_ATTENTION_BLOCKS_PER_SM(dim, rows),                                      \
+     .cost = (cycles),                                                                             \
+     TLF_16_BIT_KERNELS(attention_sm90, "attention_sm90_d" #dim "_q" #rows "_k" #keys "_" #kind)},
+#include "attention/sm90/variants.def"
+};
+
+TLF_COST(SHARED_SM_SLOWDOWN, 1.38);
+TLF_COST(BLOCK_BYTES_PER_CYCLE, 24);
+
+static double slowdown(int64_t others) {
+    return others > 0 ? SHARED_SM_SLOWDOWN : 1;
+}
+
+static double pull(void) {
+    return BLOCK_BYTES_PER_CYCLE;
+}
+
+static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int heads, int rows,
+                         tlf_tensor_map *map) {
+    tlf_map_spec spec = {.base = t->data,
+                         .element_bytes = 2,
+                         .swizzle_bytes = 128,
+                         .rank = 4,
+                         .dims = {{t->shape[3], 1, 64},
+                                  {t->shape[2], t->strides[2], heads},
+                                  {t->shape[1], t->strides[1], rows},
+                                  {t->shape[0], t->strides[0], 1}}};
+    return tlf_cuda_encode_map(scope, &spec, map);
+}
+
+static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cuda_scope *scope,
+                              tlf_attention_params *p) {
+    /* A map cannot be empty. With no keys every load is out of range, so any memory will do. */
+    bool has_keys = tlf_elements(&problem->k) > 0;
+    TLF_TRY(encode(scope, &problem->q, (int)p->pack.value, (int)p->tile_queries.value, &p->q_map));
+    TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, p->segment, &p->k_map));
+    return encode(scope, has_keys ? &problem->v : &problem->q, 1, p->segment, &p->v_map);
+}
+
+const tlf_attention_family tlf_attention_sm90 = {
+    {variants, TLF_COUNT(variants)}, true, slowdown, pull, encode_maps};

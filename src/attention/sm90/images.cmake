@@ -1,0 +1,1 @@
+tilefish_typed_images(attention_sm90 attention/sm90/kernel.cu)

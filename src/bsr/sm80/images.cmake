@@ -1,0 +1,1 @@
+tilefish_typed_images(bsr_sm80 bsr/sm80/kernel.cu)

@@ -1,0 +1,1 @@
+tilefish_typed_images(bsr_sm90 bsr/sm90/kernel.cu)

@@ -1,0 +1,1 @@
+tilefish_image(gemm_stage gemm/stage.cu)

@@ -1,0 +1,1 @@
+tilefish_typed_images(gemm_sm80 gemm/sm80/kernel.cu)

@@ -1,0 +1,1 @@
+tilefish_image(quant_convert quant/convert.cu)
