@@ -86,7 +86,10 @@ typedef enum tlf_backend { TLF_CPU = 0, TLF_CUDA = 1 } tlf_backend;
 typedef struct tlf_exec {
     int32_t backend; /* a tlf_backend */
     int32_t device;  /* CUDA device ordinal */
-    void *stream;    /* a CUstream or cudaStream_t of the primary context; NULL is the default */
+
+    /* A CUstream or cudaStream_t. NULL is the default stream of the thread's context, a green one
+     * included, or of the device's primary context if the thread has none on that device. */
+    void *stream;
 
     /* Scratch memory on the device, 16-byte aligned and as large as the call's query asks. It may
      * hold garbage. Calls that can run at the same time need separate workspaces. */

@@ -10,7 +10,8 @@ extern tlf_image tlf_image_probe;
 
 static struct {
     _Atomic bool open;
-    CUcontext context;
+    CUdevice id;
+    CUcontext context; /* the primary one */
     tlf_gpu gpu;
 } devices[TLF_MAX_DEVICES];
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
@@ -97,6 +98,7 @@ static tlf_status open_device(int device) {
                                   &gpu->sm_shared_bytes,
                                   CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, handle),
                               "describing the device"));
+    devices[device].id = handle;
     if (!devices[device].context)
         TLF_TRY(tlf_driver_status(tlf_driver.context_retain(&devices[device].context, handle),
                                   "opening the device"));
@@ -119,12 +121,26 @@ tlf_status tlf_cuda_gpu(int device, const tlf_gpu **gpu) {
     return TLF_OK;
 }
 
+/* A green context, or one of the caller's own, has its own default stream. */
+static tlf_status serves(CUcontext current, const tlf_gpu *gpu, bool *same_device) {
+    CUdevice id = 0;
+    *same_device = current == devices[gpu->ordinal].context;
+    if (*same_device || !current)
+        return TLF_OK;
+    TLF_TRY(tlf_driver_status(tlf_driver.context_device(&id), "reading the context"));
+    *same_device = id == devices[gpu->ordinal].id;
+    return TLF_OK;
+}
+
 tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scope) {
-    CUcontext current = NULL, wanted = devices[gpu->ordinal].context;
+    CUcontext current = NULL;
+    bool stays = false;
     TLF_TRY(tlf_driver_status(tlf_driver.context_current(&current), "reading the context"));
-    *scope = (tlf_cuda_scope){gpu, stream, current != wanted};
-    return scope->pushed ? tlf_driver_status(tlf_driver.context_push(wanted), "setting the context")
-                         : TLF_OK;
+    TLF_TRY(serves(current, gpu, &stays));
+    *scope = (tlf_cuda_scope){gpu, stream, !stays};
+    return stays ? TLF_OK
+                 : tlf_driver_status(tlf_driver.context_push(devices[gpu->ordinal].context),
+                                     "setting the context");
 }
 
 tlf_status tlf_cuda_leave(const tlf_cuda_scope *scope, tlf_status status) {

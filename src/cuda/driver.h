@@ -18,6 +18,7 @@
     X(device_attribute, cuDeviceGetAttribute, 2000)                                                \
     X(context_retain, cuDevicePrimaryCtxRetain, 7000)                                              \
     X(context_current, cuCtxGetCurrent, 4000)                                                      \
+    X(context_device, cuCtxGetDevice, 2000)                                                        \
     X(context_push, cuCtxPushCurrent, 4000)                                                        \
     X(context_pop, cuCtxPopCurrent, 4000)                                                          \
     X(library_load, cuLibraryLoadData, 12000)                                                      \

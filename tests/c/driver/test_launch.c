@@ -182,7 +182,19 @@ DRIVER_TEST(calls_run_on_their_device_and_leave_the_callers_current) {
     }
 }
 
-RUN(CASE(every_variant_launches_and_no_kernel_is_left_over), CASE(the_librarys_own_choice_launches),
+/* In the primary context, a call on the default stream would overtake the caller's work. */
+DRIVER_TEST(calls_stay_in_the_callers_green_context) {
+    CHECK(!cuInit(0) && !cuCtxPushCurrent(fake_green_context(0)));
+    for (entry e = 0; e < ENTRIES; e++) {
+        call c = sample_call(e);
+        fake.last_context = NULL;
+        SUCCEEDS(run(&c));
+        CHECK(fake.last_context == fake_green_context(0) && fake_context_depth() == 1);
+    }
+}
+
+RUN(CASE(calls_stay_in_the_callers_green_context),
+    CASE(every_variant_launches_and_no_kernel_is_left_over), CASE(the_librarys_own_choice_launches),
     CASE(other_gpus_launch_the_portable_variants_only), CASE(a_first_call_can_be_captured),
     CASE(a_capture_refuses_a_new_plan_and_survives_a_destroyed_one),
     CASE(calls_run_on_their_device_and_leave_the_callers_current))

@@ -14,6 +14,7 @@ fake_state fake = {.version = CUDA_VERSION, .devices = 2, .compute_capability = 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool started;
 static struct CUctx_st primaries[FAKE_MAX_DEVICES] = {{0}, {1}};
+static struct CUctx_st greens[FAKE_MAX_DEVICES] = {{0}, {1}};
 static _Thread_local CUcontext stack[16];
 static _Thread_local int depth;
 
@@ -43,6 +44,14 @@ CUresult fake_begin(const char *function, requirement needs) {
 
 int fake_context_depth(void) {
     return depth;
+}
+
+CUcontext fake_green_context(int device) {
+    return &greens[device];
+}
+
+CUcontext fake_current_context(void) {
+    return stack[depth - 1];
 }
 
 int fake_current_device(void) {
@@ -156,6 +165,12 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 CUresult cuCtxGetCurrent(CUcontext *context) {
     ENTER(STARTED);
     *context = depth ? stack[depth - 1] : NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    ENTER(CONTEXT);
+    *device = fake_current_device();
     return CUDA_SUCCESS;
 }
 

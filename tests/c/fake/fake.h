@@ -31,6 +31,7 @@ typedef struct fake_state {
     int allocations, frees, copies, waits, launches, loads, retains;
     int early_launches; /* those that may start before the kernel ahead has ended */
     CUstream last_stream;
+    CUcontext last_context;
     int last_device;
 } fake_state;
 
@@ -39,6 +40,9 @@ extern fake_state fake;
 /* The calling thread's contexts and capture mode. */
 int fake_context_depth(void);
 CUstreamCaptureMode fake_capture_mode(void);
+
+/* A context on the device that is not its primary one. */
+CUcontext fake_green_context(int device);
 
 /* A kernel of a loaded fatbin that has been neither launched nor measured, or NULL. */
 const char *fake_unused_kernel(void);

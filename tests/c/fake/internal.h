@@ -15,6 +15,7 @@ CUresult fake_begin(const char *function, requirement needs);
 CUresult fake_break(CUresult error, const char *rule);
 void fake_lock(void);
 void fake_unlock(const int *unused);
+CUcontext fake_current_context(void);
 int fake_current_device(void);
 int fake_block_shared_bytes(int device);
 bool fake_holds(const void *start, size_t bytes);

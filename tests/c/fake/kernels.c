@@ -134,6 +134,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     fake.launches++;
     fake.early_launches += starts_early(config);
     fake.last_stream = config->hStream;
+    fake.last_context = fake_current_context();
     fake.last_device = fake_current_device();
     return CUDA_SUCCESS;
 }
