@@ -57,3 +57,9 @@ file(WRITE cli_cases.txt "# comment\r\ntilefish bench quantize --rows 8 --k 32\r
      "merge --seq-q '3'")
 expect("bench --file cli_cases.txt ${quick}" 2 "quantize --rows 8.* ok\n.*merge .*--seq-q 3.* ok\n"
        "cli_cases.txt:4 failed")
+file(WRITE cli_cases.txt "# comment\rquantize --rows 8 --k 32\r\rbsr --frob\r")
+expect("bench --file cli_cases.txt ${quick}" 2 "quantize --rows 8.* ok\n" "cli_cases.txt:4 failed")
+file(WRITE cli_cases.txt "# only a comment\n\ntilefish bench\n")
+expect("bench --file cli_cases.txt ${quick}" 2 "holds no case")
+execute_process(COMMAND printf "b\\000s\\000r\\000" OUTPUT_FILE cli_cases.txt)
+expect("bench --file cli_cases.txt ${quick}" 2 "cli_cases.txt:1 .*UTF-16")
