@@ -85,15 +85,41 @@ static bool takes_choices(const Result *result) {
     return device.is_gpu && result->variant[0] && !strchr(result->variant, ',');
 }
 
-/* Tries a case with the choices, and without them if the variant refuses those. */
+/* The variant's name with those of the choices that it has for this case, as its query shows. False
+ * if it does not serve the case. */
+static bool spell_variant(const Case *c, const char *choices, const Result *result, Text *variant) {
+    text_add(variant, "%s", result->variant);
+    if (!*choices || !takes_choices(result))
+        return true;
+    Job job;
+    tlf_call_info info = {0};
+    bool serves = !job_begin(&job, c);
+    if (serves) {
+        job_place(&job, 1);
+        serves = job_query(&job, result->variant, &info) != TLF_UNSUPPORTED;
+    }
+    job_end(&job);
+    for (const char *at = choices; at; at = strchr(at + 1, ',')) {
+        Text key = {0};
+        text_add(&key, "%.*s=", (int)strcspn(at, "="), at);
+        if (strstr(info.variant, key.data))
+            text_add(variant, "%.*s", (int)strcspn(at + 1, ",") + 1, at);
+    }
+    return serves;
+}
+
+/* A variant may refuse a choice that it has only for want of shared memory. */
 static bool run_with_choices(const Case *c, const char *choices, Result *result) {
-    const char *name = result->variant;
-    Text chosen = {0};
-    text_add(&chosen, "%s%s", name, takes_choices(result) ? choices : "");
-    Outcome outcome = run_case(c, chosen.data, result, NULL);
-    if (outcome == CASE_UNSUPPORTED && strcmp(chosen.data, name))
-        outcome = run_case(c, name, result, NULL);
-    return outcome == CASE_RAN;
+    Text variant = {0}, why = {0};
+    if (!spell_variant(c, choices, result, &variant))
+        return false;
+    Outcome outcome = run_case(c, variant.data, result, &why);
+    bool chose = strcmp(variant.data, result->variant) != 0;
+    if (outcome != CASE_UNSUPPORTED || !chose || strstr(why.data, "shared memory"))
+        return outcome == CASE_RAN;
+    text_add(&result->verdict.report, "it refused a choice of its own: %s\n", why.data);
+    text_add(&result->repeat, "%s", repeat_command());
+    return true;
 }
 
 static bool run_random_case(Size size, Rng *rng, Result *result) {

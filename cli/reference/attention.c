@@ -103,7 +103,7 @@ static Logit logit_of(const Query *query, int64_t key) {
     Logit logit = {scale * sum.value, 0x1p-23 * ulps * fabs(scale) * sum.magnitude};
     if (args->softcap > 0) {
         logit.value = args->softcap * tanh(logit.value / args->softcap);
-        logit.error += 0x1p-11 * fabs(logit.value); /* the GPU's tanh is good to 11 bits */
+        logit.error += 0x1p-20 * fmin(args->softcap, 8 * fabs(logit.value));
     }
     return (Logit){logit.value + mask, logit.error + 0x1p-21 * fabs(mask)};
 }

@@ -77,7 +77,7 @@ static void set_schedule(const tlf_gemm_problem *problem, const tlf_gemm_plan *p
     p->band = tlf_make_divisor(plan->choice.band);
     p->stages = plan->choice.stages;
     p->streams = problem->m <= v->tile.rows && (problem->batch == 1 || problem->b.batch > 1);
-    p->splits = tlf_make_divisor(plan->choice.splits);
+    p->splits = tlf_make_divisor(tlf_max(plan->choice.splits, 1));
 }
 
 static void set_epilogue(const tlf_gemm_problem *problem, tlf_gemm_params *p) {

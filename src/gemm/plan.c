@@ -36,5 +36,5 @@ tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *p, const tlf_gpu *gpu, tlf_
         plan->workspace_bytes =
             (size_t)tlf_gemm_a_batch(p) * (size_t)p->m * (size_t)tlf_round_up(p->k, TLF_UNIT_K) * 2;
     return tlf_check_extent("the number of GEMM tiles",
-                            tlf_gemm_tiles(&shape, v) * plan->choice.splits);
+                            tlf_gemm_tiles(&shape, v) * search.best.splits);
 }

@@ -30,6 +30,8 @@ expect_fault(unstable "check ${small}" 1 "1 bytes differ between two runs")
 expect_fault(workspace "check ${small}" 1 "workspace: 0 bytes before it and 1 after")
 expect_fault(hang "check ${small} --timeout 0.5" 3 "no progress" "${repeat}")
 expect_fault(picky "check attention --variant cpu_generic" 1 "accepted none")
+expect_fault(no-splits "check attention --variant cpu_generic" 1 "refused a choice" ",splits=")
+expect_fault(no-splits "check attention --tiny --variant cpu_generic" 1 "refused a choice")
 expect_fault(driver "check ${small} --json" 3 "ILLEGAL_ADDRESS" "${repeat}")
 expect_json(OFF passed)
 
@@ -39,6 +41,9 @@ expect_fault(drop-slice "check nvfp4 --m 4 --n 64 --k 7168 ${coarse}" 1 "are wro
 expect_fault(drop-slice "check bsr --m 16 --n 16 --k 8192 --block 16 --sparsity 0 ${coarse}" 1
              "are wrong")
 expect_fault(drop-slice "bench nvfp4 --m 4 --n 64 --k 7168 --warm ${quick}" 1 "FAILED")
+set(capped "check attention --heads 2 --seq-q 32 --seq-k 300 --softcap 50 --scale 4 --lse ${coarse}")
+expect("${capped}" 0)
+expect_fault(coarse-tanh "${capped}" 1 "are wrong")
 expect_fault(drop-key "check attention --heads 2 --seq-q 32 --seq-k 4096 ${coarse}" 1 "are wrong")
 
 # The command that a failure prints fails in the same way.

@@ -56,6 +56,8 @@ static tlf_status faulty_attention(tlf_attention_args *args) {
         sleep_seconds(60);
     if (mock_fault("drop-key"))
         args->k.shape[1] = --args->v.shape[1];
+    if (mock_fault("coarse-tanh"))
+        args->softcap *= 1 + 0x1p-12F;
     if (mock_fault("skip-row"))
         args->q.shape[1] = --args->out.shape[1];
     tlf_status status = __real_tlf_attention(args);
@@ -75,6 +77,8 @@ tlf_status __wrap_tlf_attention_query(const tlf_attention_args *args, tlf_call_i
         return TLF_UNSUPPORTED;
     tlf_status status = __real_tlf_attention_query(&moved, info);
     info->workspace_bytes += WORKSPACE_FOR_FAULTS;
+    if (mock_fault("no-splits"))
+        snprintf(info->variant, sizeof info->variant, "cpu_generic,splits=1");
     return status;
 }
 

@@ -29,6 +29,7 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
 
 /* Blocks gain nothing by staying, except to read the groups once. Up to two share an SM. */
 static void lay_out(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_gemm_plan *plan) {
+    plan->choice.splits = 0; /* a request may say 1, but there is no choice */
     plan->blocks = (int)tlf_min(tlf_gemm_tiles(shape, plan->choice.variant),
                                 shape->grouped ? 2 * tlf_gemm_slots(gpu, 1) : TLF_MAX_EXTENT);
 }

@@ -67,7 +67,9 @@ TEST(nvfp4_variants) {
                 REFUSES(c, name, "", name);
                 continue;
             }
-            SERVES(c, name, ",splits=1");
+            c.exec.variant = "sm80_t16_r64_raw,splits=1"; /* as tuning files of version 1 have it */
+            if (layout == TLF_NVFP4_PLAIN)
+                SUCCEEDS(provide_workspace(&c, &(tlf_call_info){0}));
             SERVES(c, name, ",band=3");
             bool hopper = v->family == TLF_FAMILY_sm90;
             tlf_status status = hopper ? TLF_OK : TLF_UNSUPPORTED;
