@@ -152,7 +152,7 @@ DEVICE void merge_rows(const Params &p, const Tile &t, int warp_row, Inbox inbox
     RowPlace places[2] = {{p, t, row}, {p, t, row + 8}};
     uint16_t *to[2] = {(uint16_t *)p.out + places[0].offset(t, p.out_strides) + column,
                        (uint16_t *)p.out + places[1].offset(t, p.out_strides) + column};
-    barrier_wait(inbox.barrier, 0);
+    barrier_wait_in_cluster(inbox.barrier, 0);
 
     RowTotal totals[2][PARTS];
     float weights[2][PARTS];

@@ -30,12 +30,15 @@ struct Ring {
     DEVICE void wait_empty() const {
         barrier_wait(empty(), parity ^ 1);
     }
+    DEVICE void wait_empty_in_cluster() const {
+        barrier_wait_in_cluster(empty(), parity ^ 1);
+    }
     DEVICE void wait_full() const {
         barrier_wait(full(), parity);
     }
 
-    // One arrival for the calling warp. No proxy fence stands between its loads and the refill, so
-    // every value that it needs from the stage must have been used by now.
+    // One arrival for the calling warp. If it read the stage with ordinary loads, a proxy fence
+    // must come before the copy engine refills it.
     DEVICE void release() const {
         barrier_arrive_for_warp_if(true, empty());
     }

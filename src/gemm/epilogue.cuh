@@ -28,7 +28,7 @@ DEVICE uint32_t sum_splits(const Params &p, int chunks, int warp, uint32_t ring,
     uint32_t inbox = ring + warp * (splits - 1) * part_bytes + lane_index() * 16, mine = 0;
     if (elect_one())
         barrier_expect(barrier, (splits - 1) * owned * CHUNK_BYTES);
-    // Relaxed, since this warp's products have ended, and with them its reads of the ring.
+    release_shared_to_cluster(); // this warp's reads of the ring
     cluster_arrive_relaxed();
     cluster_wait();
 #pragma unroll
@@ -47,7 +47,7 @@ DEVICE uint32_t sum_splits(const Params &p, int chunks, int warp, uint32_t ring,
                         in_block(owner, barrier));
         }
     }
-    barrier_wait(barrier, 0);
+    barrier_wait_in_cluster(barrier, 0);
 #pragma unroll 1
     for (int part = 1; part < splits; part++, inbox += part_bytes) {
         uint32_t from = inbox;

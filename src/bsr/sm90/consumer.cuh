@@ -3,6 +3,7 @@
 
 #include "bsr/sm90/epilogue.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/swizzle.cuh"
 
 using T = TLF_ELEMENT;
 
@@ -18,7 +19,10 @@ struct Stages : Ring<S::STAGES> {
           remote_empty(in_block(signals ? lane_index() : 0, this->empty())) {}
 
     DEVICE void release_if(bool condition, uint32_t stage) const {
+        if (S::STACK > 1)
+            fence_async_proxy(); // B was read with ordinary loads
         __syncwarp();
+        release_shared_to_cluster();
         barrier_arrive_remote_if(condition && signals, remote_empty + 16 * stage);
     }
 };
@@ -105,7 +109,7 @@ DEVICE uint32_t line_offset(int box, int slice, int consumer, int warp) {
     uint32_t offset = slice_offset<S, B>(box, slice, consumer) +
                       (B == K_MAJOR ? (column + line) * line_bytes + 2 * k
                                     : (k + line) * line_bytes + 2 * column);
-    return offset ^ (offset >> 3 & (line_bytes - 16));
+    return swizzled(offset, line_bytes);
 }
 
 // Multiplies the pieces that exist, and no others, so that NaN in B meets only stored blocks. They

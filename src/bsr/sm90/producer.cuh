@@ -57,9 +57,10 @@ struct Filler : Ring<S::STAGES> {
         next = at + bytes;
     }
 
-    // Stages are released in order, so of those in the way only the latest needs a wait.
+    // Every warp releases every stage in order, and a release covers all that came before it. So of
+    // the stages in the way only the latest needs a wait.
     DEVICE void wait_for_room() const {
-        this->wait_empty();
+        this->wait_empty_in_cluster();
         if constexpr (S::PACKED) {
             uint32_t in_the_way = __ballot_sync(ALL_LANES, start < next && at < end);
             uint32_t this_lap = in_the_way & ((1 << this->stage) - 1);
@@ -67,7 +68,7 @@ struct Filler : Ring<S::STAGES> {
             latest.stage = 31 - __clz(this_lap ? this_lap : in_the_way);
             latest.parity ^= this_lap != 0;
             if (in_the_way)
-                latest.wait_empty();
+                latest.wait_empty_in_cluster();
         }
     }
 
@@ -133,7 +134,7 @@ DEVICE void produce(const tlf_bsr_params &p, int producer) {
     // Once every stage is empty, no other block has an arrival left for this one, and this one's
     // multicasts have landed. Only then may it exit.
     for (int stage = 0; p.cluster_log2 && stage < S::STAGES; stage++, ring.advance())
-        ring.wait_empty();
+        ring.wait_empty_in_cluster();
 }
 
 template <class S>
@@ -145,7 +146,7 @@ DEVICE void load_pair_step(const tlf_bsr_params &p, const tlf_bsr_pair_step &hel
         step.a_piece[slice] = __shfl_sync(ALL_LANES, held.a_piece[slice], lane);
         step.b_cell[slice] = __shfl_sync(ALL_LANES, held.b_cell[slice], lane);
     }
-    ring.wait_empty();
+    ring.wait_empty_in_cluster();
     if (elect_one()) {
         barrier_expect(ring.full(), S::STAGE_BYTES);
 #pragma unroll

@@ -43,6 +43,27 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
+// PTX 8.6 can order shared memory alone. The older forms also flush or invalidate L1.
+#define TLF_ORDERS_SHARED_ALONE (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208)
+
+// The same for a barrier that other blocks of the cluster signal, about shared memory.
+DEVICE void barrier_wait_in_cluster(uint32_t barrier, uint32_t parity) {
+#if TLF_ORDERS_SHARED_ALONE
+    asm volatile("{\n.reg .pred done;\nagain:\n"
+                 "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n"
+                 "fence.acquire.sync_restrict::shared::cluster.cluster;\n}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+#else
+    asm volatile("{\n.reg .pred done;\nagain:\n"
+                 "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+#endif
+}
+
 // Named barriers 1 to 15; __syncthreads() is 0. `threads` counts those that sync and that arrive.
 DEVICE void named_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -53,7 +74,8 @@ DEVICE void named_arrive(int id, int threads) {
 }
 
 // Each thread whose ordinary stores wgmma or the copy engine will read calls this before the
-// barrier that publishes them.
+// barrier that publishes them. It also stands between ordinary loads and a copy over what they
+// read.
 DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,7 +1,7 @@
 // Thread block clusters: their barrier, and each other's shared memory.
 #pragma once
 
-#include "cuda/ptx/thread.cuh"
+#include "cuda/ptx/barrier.cuh"
 
 DEVICE int cluster_rank() {
     int rank;
@@ -13,6 +13,15 @@ DEVICE int cluster_rank() {
 // The arrival publishes no data.
 DEVICE void cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Orders this thread's accesses to its block's shared memory before its next relaxed arrival.
+DEVICE void release_shared_to_cluster() {
+#if TLF_ORDERS_SHARED_ALONE
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+    asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
 }
 
 DEVICE void cluster_wait() {
@@ -27,9 +36,17 @@ DEVICE uint32_t in_block(int rank, uint32_t address) {
     return remote;
 }
 
+#if TLF_ORDERS_SHARED_ALONE
+#define TLF_RELAXED_ARRIVAL ".relaxed"
+#else
+#define TLF_RELAXED_ARRIVAL ".release"
+#endif
+
+// It orders nothing without release_shared_to_cluster().
 DEVICE void barrier_arrive_remote_if(bool condition, uint32_t remote_barrier) {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n"
-                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(remote_barrier),
+                 "@p mbarrier.arrive" TLF_RELAXED_ARRIVAL
+                 ".cluster.shared::cluster.b64 _, [%0];\n}" ::"r"(remote_barrier),
                  "r"((int)condition)
                  : "memory");
 }

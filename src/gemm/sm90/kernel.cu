@@ -102,8 +102,10 @@ struct Gemm {
 #pragma unroll 1
             for (; t.step < t.end_step; t.step++, ring.advance(p.stages)) {
                 ring.wait_empty();
-                if (warp == 0 && elect_one())
+                if (warp == 0 && elect_one()) {
+                    fence_async_proxy(); // consumers read the weights with ordinary loads
                     start_copies(p, t, boxed, ring);
+                }
                 if (Format::IN_UNITS)
                     continue;
                 Weights::copy_raw_rest(p, t, t.step, words, half_at(ring.stage, 0));
