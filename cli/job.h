@@ -103,7 +103,7 @@ struct Job {
 
     Array arrays[MAX_ARRAYS];
     int array_count;
-    Expectation expectations[3];
+    Expectation expectations[4];
     int expectation_count;
 
     int64_t workspace_guard;

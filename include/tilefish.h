@@ -12,7 +12,10 @@
  *   itself. Views may interleave, as the columns of one buffer do.
  * - A compute call never allocates device memory or synchronises. It is safe from any thread, and
  *   can be captured in a CUDA graph, the first call included. A CUDA call never runs on the CPU.
- * - The same input, device and variant give the same bits.
+ * - A query reports the workspace that the fastest schedule needs. A call that is given less takes
+ * a schedule that needs none, where there is one.
+ * - The same input, device and variant give the same bits, if the workspace is there in both calls
+ *   or in neither.
  */
 #ifndef TILEFISH_H
 #define TILEFISH_H
@@ -158,7 +161,7 @@ TLF_API tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_
 
 /* out = softmax(mask(softcap(scale * q k^T))) v, accumulated in fp32.
  *
- * q, k, v and out are all fp16 or all bf16. The head dim is a multiple of 8, at most 256, and has
+ * q, k, v and out are all fp16 or all bf16. Each head dim is a multiple of 8, at most 256, and has
  * stride 1; their pointers and other strides are multiples of 16 bytes. Other layouts are
  * unsupported. Query head h reads KV head h / (heads / kv_heads).
  *
@@ -172,8 +175,8 @@ typedef struct tlf_attention_args {
     tlf_tensor q;   /* [batch, seq_q, heads, dim]; with cu_seqlens_q, [tokens, heads, dim] */
     tlf_tensor k;   /* [batch, seq_k, kv_heads, dim]; with block_table, [pages, page_size, kv_heads,
                        dim]; otherwise with cu_seqlens_k, [tokens, kv_heads, dim] */
-    tlf_tensor v;   /* shaped as k */
-    tlf_tensor out; /* shaped as q */
+    tlf_tensor v;   /* shaped as k, but with a head dim of its own */
+    tlf_tensor out; /* shaped as q, with v's head dim */
     tlf_tensor lse; /* optional fp32 output, the natural log of each row's sum of exponentials:
                        [batch, heads, seq_q], or with cu_seqlens_q [heads, tokens] */
 
@@ -201,11 +204,26 @@ typedef struct tlf_attention_args {
     tlf_tensor kv_lengths;   /* [batch]: the keys in use, at most what the sequence has room for */
     tlf_tensor block_table;  /* [batch, max_pages]: each sequence's pages, in order */
     tlf_tensor cu_seqlens_q; /* [batch + 1]: where each sequence starts. Rows of out and lse that
-                                belong to no sequence are left as they were */
+                                belong to no sequence are left as they were, by default */
     tlf_tensor cu_seqlens_k; /* [batch + 1]. With block_table it gives only the lengths, and a
                                 negative entry counts as 0 */
     int64_t max_seqlen_q;    /* with cu_seqlens_q: a longer sequence is cut to this. 0 is tokens */
     int64_t max_seqlen_k;    /* likewise with cu_seqlens_k; ignored with block_table */
+
+    /* With cu_seqlens_q: rows that belong to no sequence get output 0 and lse -inf. */
+    int32_t zero_unused_rows;
+    int32_t reserved; /* must be 0 */
+
+    /* Optional block-sparse attention. Each block of queries sees only the blocks of keys that the
+     * first `count` entries of its list name, in any order. Blocks count positions within each
+     * sequence. An index out of range is skipped, a repeated one counts once, and a count is
+     * clamped to the list. Every other option still applies. On a GPU it needs the workspace.
+     *
+     * Both are int32. Batch and query blocks may be 1, and heads may be 1 or kv_heads. */
+    tlf_tensor key_block_indices; /* [batch, heads, ceil(seq_q / query_block), most] */
+    tlf_tensor key_block_counts;  /* [batch, heads, ceil(seq_q / query_block)] */
+    int32_t query_block;          /* the queries in a block: 64 or 128; 0 is 128 */
+    int32_t key_block;            /* the keys, likewise */
 } tlf_attention_args;
 
 TLF_API tlf_status tlf_attention_query(const tlf_attention_args *args, tlf_call_info *info);

@@ -105,9 +105,24 @@ static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
     return call->tuning == TLF_TUNED ? TLF_OK : steps->plan(call, request);
 }
 
-static tlf_status prepare(const tlf_steps *steps, const void *args, tlf_call *call) {
+static bool lacks_workspace(const tlf_call *call) {
+    return call->workspace_bytes > (call->exec.workspace ? call->exec.workspace_bytes : 0);
+}
+
+static tlf_status prepare(const tlf_steps *steps, const void *args, tlf_call *call, bool runs) {
     TLF_TRY(steps->validate(call, args));
-    return call->gpu && steps->plan ? plan(steps, call) : TLF_OK;
+    if (!call->gpu || !steps->plan)
+        return TLF_OK;
+    tlf_choice request = call->choice;
+    TLF_TRY(plan(steps, call));
+    if (runs && lacks_workspace(call)) {
+        size_t wanted = call->workspace_bytes;
+        call->choice = request;
+        call->frugal = true;
+        if (plan(steps, call) != TLF_OK || lacks_workspace(call))
+            call->workspace_bytes = wanted; /* for the refusal */
+    }
+    return TLF_OK;
 }
 
 static tlf_call_info info_of(const tlf_call *call) {
@@ -120,7 +135,7 @@ static tlf_call_info info_of(const tlf_call *call) {
 
 tlf_status tlf_call_query(const tlf_steps *steps, const void *args, tlf_call *call,
                           tlf_call_info *info) {
-    TLF_TRY(prepare(steps, args, call));
+    TLF_TRY(prepare(steps, args, call, false));
     tlf_call_info filled = info_of(call);
     if (call->gpu && steps->write_key && info &&
         info->struct_size > offsetof(tlf_call_info, problem)) {
@@ -142,7 +157,7 @@ static bool logging(void) {
 
 static tlf_status check_workspace(const tlf_call *call) {
     const void *workspace = call->exec.workspace;
-    if (!workspace || call->exec.workspace_bytes < call->workspace_bytes)
+    if (lacks_workspace(call))
         return TLF_INVALID("exec.workspace has %zu bytes; this call needs %zu, as its query says",
                            workspace ? call->exec.workspace_bytes : 0, call->workspace_bytes);
     if ((uintptr_t)workspace % 16)
@@ -157,7 +172,7 @@ static tlf_status check_workspace(const tlf_call *call) {
 
 tlf_status tlf_call_run(const tlf_steps *steps, const void *args, tlf_call *call) {
     static const char *const notes[] = {"", " (tuned)", " (its tuning entry is stale)"};
-    TLF_TRY(prepare(steps, args, call));
+    TLF_TRY(prepare(steps, args, call, true));
     if (call->workspace_bytes)
         TLF_TRY(check_workspace(call));
     if (logging())

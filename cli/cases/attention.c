@@ -11,13 +11,17 @@ static int64_t kv_heads_of(const AttentionParams *p) {
     return p->kv_heads ? p->kv_heads : p->heads;
 }
 
+static int64_t v_dim_of(const AttentionParams *p) {
+    return p->v_dim ? p->v_dim : p->dim;
+}
+
 static int option_dtype(const AttentionParams *p, int64_t type) {
     return type == TYPE_SAME ? listed_dtype(p->dtype) : type == TYPE_F32 ? TLF_F32 : TLF_BOOL;
 }
 
 /* Where each packed sequence starts. Both sides draw from one stream, so equal maximum lengths give
  * self-attention. */
-static int64_t *draw_starts(Job *job, Rng rng, int64_t longest, int64_t *tokens) {
+static int64_t *draw_starts(Job *job, Rng rng, int64_t longest, double singles, int64_t *tokens) {
     const AttentionParams *p = job->params;
     int64_t *starts = job_allocate(job, p->batch + 1, sizeof *starts);
     int64_t full = rng_int(&rng, 0, max64(p->batch - 1, 0));
@@ -25,6 +29,8 @@ static int64_t *draw_starts(Job *job, Rng rng, int64_t longest, int64_t *tokens)
     starts[0] = p->ragged && !p->bad_indices ? 3 : 0;
     for (int64_t b = 0; b < p->batch; b++) {
         int64_t length = rng_int(&rng, min64(1, longest), longest);
+        if (singles > 0 && rng_chance(&rng, singles))
+            length = min64(1, longest);
         starts[b + 1] = starts[b] + (b == full ? longest : b == empty ? 0 : length);
     }
     *tokens = starts[p->batch] + (p->ragged ? 5 : 0);
@@ -44,12 +50,12 @@ static void describe_sequences(Job *job) {
     s->q_tokens = p->seq_q;
     s->k_tokens = p->seq_k;
     if (p->varlen & VARLEN_Q) {
-        s->q_starts = draw_starts(job, lengths, p->seq_q, &s->q_tokens);
+        s->q_starts = draw_starts(job, lengths, p->seq_q, p->decodes, &s->q_tokens);
         s->max_seqlen_q = declared_length(p, p->seq_q);
         s->cu_q = job_array(job, "cu_seqlens_q", ROLE_INPUT, DENSE(TLF_I32, p->batch + 1), 1);
     }
     if (p->varlen & VARLEN_K) {
-        s->k_starts = draw_starts(job, lengths, p->seq_k, &s->k_tokens);
+        s->k_starts = draw_starts(job, lengths, p->seq_k, 0, &s->k_tokens);
         s->max_seqlen_k = declared_length(p, p->seq_k);
         s->cu_k = job_array(job, "cu_seqlens_k", ROLE_INPUT, DENSE(TLF_I32, p->batch + 1), 1);
     }
@@ -66,7 +72,8 @@ static void describe_sequences(Job *job) {
 static Array *head_array(Job *job, const char *name, Role role, int64_t layout, int64_t outer,
                          int64_t tokens, int64_t heads, int repeated) {
     const AttentionParams *p = job->params;
-    int64_t shape[] = {outer, tokens, heads, p->dim}, stored[] = {outer, tokens, heads, p->dim};
+    int64_t dim = *name == 'v' || role == ROLE_OUTPUT ? v_dim_of(p) : p->dim;
+    int64_t shape[] = {outer, tokens, heads, dim}, stored[] = {outer, tokens, heads, dim};
     if (repeated >= 0)
         stored[repeated] = 1;
     bool padded = layout == LAYOUT_PADDED || layout == LAYOUT_MIXED;
@@ -144,12 +151,31 @@ static void describe_mask(Job *job) {
     s->mask = job_array(job, "mask", ROLE_INPUT, view, padded);
 }
 
+/* Bad indices get room of their own. */
+static void describe_lists(Job *job) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    int64_t batch = p->lists == LISTS_SHARED ? 1 : p->batch;
+    int64_t heads = p->lists == LISTS_HEADS      ? p->heads
+                    : p->lists == LISTS_KV_HEADS ? kv_heads_of(p)
+                                                 : 1;
+    int64_t blocks = ceil_div(s->max_seqlen_q ? s->max_seqlen_q : s->q_tokens, p->query_block);
+    int64_t most =
+        (int64_t)ceil(p->density * (double)ceil_div(p->seq_k, p->key_block)) + 2 * p->bad_indices;
+    bool padded = p->layout == LAYOUT_PADDED;
+    s->indices = job_array(
+        job, "key_block_indices", ROLE_INPUT,
+        view_layout(TLF_I32, padded ? "0132" : NULL, padded, SHAPE(batch, heads, blocks, most)), 1);
+    s->counts = job_array(job, "key_block_counts", ROLE_INPUT,
+                          view_layout(TLF_I32, NULL, padded, SHAPE(batch, heads, blocks)), 1);
+}
+
 static const char *describe(Job *job) {
     const AttentionParams *p = job->params;
     AttentionState *s = job->state;
     bool one_side_packed = p->varlen == VARLEN_Q || p->varlen == VARLEN_K;
-    if (p->layout == LAYOUT_PACKED && (p->page || one_side_packed || p->repeat))
-        return "--layout packed goes with neither --page, --repeat, nor --varlen on one side";
+    if (p->layout == LAYOUT_PACKED && (p->page || one_side_packed || p->repeat || p->v_dim))
+        return "--layout packed goes with neither --page, --repeat, --v-dim, nor --varlen on one side";
     if (p->layout == LAYOUT_FAR && (p->page || p->batch > 4))
         return "--layout far needs a --batch of at most 4, and no --page";
     if (p->page && p->repeat == REPEAT_KV_BATCH)
@@ -158,6 +184,8 @@ static const char *describe(Job *job) {
     describe_heads(job);
     if (p->mask)
         describe_mask(job);
+    if (p->key_block)
+        describe_lists(job);
     if (p->sinks) {
         tlf_tensor sinks = DENSE(option_dtype(p, p->sinks), p->heads);
         s->sinks = job_array(job, "sinks", ROLE_INPUT, sinks, 1);
@@ -193,6 +221,11 @@ tlf_attention_args attention_args(const Job *job, int set) {
         .cu_seqlens_k = array_tensor(s->cu_k, set),
         .max_seqlen_q = s->max_seqlen_q,
         .max_seqlen_k = s->max_seqlen_k,
+        .zero_unused_rows = (int32_t)p->zero_rows,
+        .key_block_indices = array_tensor(s->indices, set),
+        .key_block_counts = array_tensor(s->counts, set),
+        .query_block = p->key_block ? (int32_t)p->query_block : 0,
+        .key_block = (int32_t)p->key_block,
     };
 }
 
@@ -206,7 +239,26 @@ static tlf_status run(Job *job, int set) {
     return tlf_attention(&args);
 }
 
-/* Tokens that belong to no sequence must be left as they were. */
+static void expect_zero_rows(Job *job, const bool *used) {
+    const AttentionParams *p = job->params;
+    const AttentionState *s = job->state;
+    int64_t unused = 0, i = 0;
+    for (int64_t token = 0; token < s->q_tokens; token++)
+        unused += !used[token];
+    Expectation *out = job_expect(job, s->out, unused * p->heads, v_dim_of(p));
+    Expectation *lse = s->lse ? job_expect(job, s->lse, unused * p->heads, 1) : NULL;
+    for (int64_t row = 0; row < s->q_tokens * p->heads; row++) {
+        if (used[row / p->heads])
+            continue;
+        if (lse) {
+            lse->first[i] = row % p->heads * s->q_tokens + row / p->heads;
+            lse->want[i] = -INFINITY;
+        }
+        out->first[i++] = row * v_dim_of(p);
+    }
+}
+
+/* Tokens that belong to no sequence must be zeroed, or else left as they were. */
 static void mark_written_tokens(Job *job, const tlf_attention_args *args) {
     const AttentionParams *p = job->params;
     AttentionState *s = job->state;
@@ -215,6 +267,10 @@ static void mark_written_tokens(Job *job, const tlf_attention_args *args) {
         Sequence sequence = attention_sequence(args, b);
         for (int64_t i = 0; i < sequence.queries; i++)
             written[sequence.q_begin + i] = true;
+    }
+    if (p->zero_rows) {
+        expect_zero_rows(job, written);
+        return;
     }
     s->out->written = written;
     s->out->written_dim = 1;
@@ -232,14 +288,14 @@ static void expect_row(const Job *job, const tlf_attention_args *args, int64_t b
     int64_t query = row / p->heads, head = row % p->heads, outer = s->cu_q ? 0 : batch;
     int64_t token = attention_sequence(args, batch).q_begin + query;
     double unused[2];
-    AttentionRow result = {out->want + i * p->dim, out->tolerance + i * p->dim,
+    AttentionRow result = {out->want + i * out->cols, out->tolerance + i * out->cols,
                            lse ? lse->want + i : unused, lse ? lse->tolerance + i : unused + 1};
     attention_reference(args, batch, query, head, result);
-    out->first[i] = ((outer * s->q_tokens + token) * p->heads + head) * p->dim;
+    out->first[i] = ((outer * s->q_tokens + token) * p->heads + head) * out->cols;
     if (lse)
         lse->first[i] = (outer * p->heads + head) * s->q_tokens + token;
     if (p->nan_neighbour && batch == 1) {
-        for (int64_t d = 0; d < p->dim; d++)
+        for (int64_t d = 0; d < out->cols; d++)
             result.out_tolerance[d] = -1;
         *result.lse_tolerance = -1;
     }
@@ -265,7 +321,7 @@ static void expect(Job *job) {
             b++;
     }
 
-    Expectation *out = job_expect(job, s->out, count, p->dim);
+    Expectation *out = job_expect(job, s->out, count, v_dim_of(p));
     Expectation *lse = s->lse ? job_expect(job, s->lse, count, 1) : NULL;
 #pragma omp parallel for schedule(dynamic, 2)
     for (int64_t i = 0; i < count; i++)

@@ -19,6 +19,8 @@ static void fill_kv_lengths(Job *job, const tlf_tensor *lengths) {
         double length = (double)p->seq_k;
         if (p->kv_lengths == LENGTHS_RANDOM)
             length = rng_chance(&job->rng, 0.1) ? 0 : (double)rng_int(&job->rng, 0, p->seq_k);
+        if (p->kv_lengths == LENGTHS_SKEWED && b != p->batch / 2)
+            length = floor(pow(length, 0.3 + 0.6 * rng_unit(&job->rng)));
         if (p->bad_indices && b % 2 == 0)
             length = RNG_PICK(&job->rng, -1, INT32_MIN, INT32_MAX, (double)p->seq_k + 1);
         SET(lengths, length, b);
@@ -74,6 +76,46 @@ static void fill_qkv(Job *job) {
         make_logits_rise(p, s);
 }
 
+/* Lists are shuffled. One in eight is shorter than its room, and past its count lie good indices.
+ */
+static void fill_lists(Job *job, const tlf_tensor *indices, const tlf_tensor *counts) {
+    const AttentionParams *p = job->params;
+    int64_t blocks = ceil_div(p->seq_k, p->key_block), most = indices->shape[3],
+            at[TLF_MAX_DIMS] = {0};
+    int64_t *order = job_allocate(job, blocks + 1, sizeof *order);
+    for (int64_t block = 0; block < blocks; block++)
+        order[block] = block;
+    for (int64_t list = 0; list < view_elements(counts); list++) {
+        view_unravel(counts, list, at);
+        rng_shuffle(&job->rng, order, blocks);
+        double count = (double)(rng_chance(&job->rng, 0.125) ? rng_int(&job->rng, 0, most) : most);
+        if (p->bad_indices && rng_chance(&job->rng, 0.2))
+            count = RNG_PICK(&job->rng, -1, INT32_MIN, INT32_MAX, (double)most + 1);
+        SET(counts, count, at[0], at[1], at[2]);
+        for (int64_t i = 0; i < most; i++) {
+            double index = (double)order[i % max64(blocks, 1)];
+            if (p->bad_indices && rng_chance(&job->rng, 0.25))
+                index = RNG_PICK(&job->rng, -1, (double)blocks, 1 << 25, INT32_MAX, INT32_MIN,
+                                 (double)order[0]);
+            SET(indices, index, at[0], at[1], at[2], i);
+        }
+    }
+}
+
+/* Two runs in three of some queries by some keys are left all hidden or all shown. */
+static void flatten_runs(Job *job, tlf_tensor mask, double hidden) {
+    for (int64_t query = 0, height; query < mask.shape[2]; query += height) {
+        height = mask.strides[2] ? rng_int(&job->rng, 100, 400) : mask.shape[2];
+        tlf_tensor rows = view_slice(mask, 2, query, min64(query + height, mask.shape[2]));
+        for (int64_t key = 0, width; key < mask.shape[3]; key += width) {
+            width = rng_int(&job->rng, 100, 400);
+            if (rng_chance(&job->rng, 2.0 / 3))
+                view_fill_value(view_slice(rows, 3, key, min64(key + width, mask.shape[3])),
+                                rng_chance(&job->rng, 0.5) ? hidden : mask.dtype == TLF_BOOL);
+        }
+    }
+}
+
 static void fill_mask(Job *job, tlf_tensor mask) {
     const AttentionParams *p = job->params;
     bool boolean = mask.dtype == TLF_BOOL;
@@ -86,6 +128,8 @@ static void fill_mask(Job *job, tlf_tensor mask) {
         palette.bits[i] = encode(mask.dtype, i < PALETTE_SIZE / 4 ? faint : shown);
     }
     view_fill(mask, &palette, &job->rng);
+    if (p->mask_blocks)
+        flatten_runs(job, mask, hidden);
     if (mask.shape[2] > 1 && mask.strides[2]) {
         int64_t row = rng_int(&job->rng, 0, min64(mask.shape[2], max64(p->seq_q, 1)) - 1);
         view_fill_value(view_slice(mask, 2, row, row + 1), hidden);
@@ -127,7 +171,7 @@ static void plant_nan(Job *job, const tlf_attention_args *args) {
     }
 }
 
-/* Only what causal, window and lengths leave visible counts. A mask saves no work. */
+/* Only what causal, window, lengths and the density leave visible counts, whatever a mask hides. */
 static void count_work(Job *job, const tlf_attention_args *args) {
     const AttentionParams *p = job->params;
     double pairs = 0, queries = 0, keys = 0;
@@ -143,11 +187,12 @@ static void count_work(Job *job, const tlf_attention_args *args) {
         keys += (double)max64(min64(seen.end, sequence.keys) - seen.begin, 0);
     }
     double heads = (double)p->heads, kv_heads = (double)args->k.shape[args->k.ndim - 2];
-    double head_bytes = 2 * (double)p->dim;
-    job->flops = 4 * pairs * heads * (double)p->dim;
-    job->bytes_read =
-        (queries * heads + 2 * keys * kv_heads) * head_bytes + (double)view_span_bytes(&args->mask);
-    job->bytes_written = queries * heads * (head_bytes + 4 * (double)p->lse);
+    double dims = (double)(p->dim + args->v.shape[args->v.ndim - 1]),
+           head_bytes = 2 * (double)p->dim;
+    job->flops = 2 * pairs * heads * dims * (p->key_block ? p->density : 1);
+    job->bytes_read = queries * heads * head_bytes + 2 * keys * kv_heads * dims +
+                      (double)view_span_bytes(&args->mask);
+    job->bytes_written = queries * heads * (2 * dims - head_bytes + 4 * (double)p->lse);
 }
 
 void attention_fill(Job *job) {
@@ -162,6 +207,8 @@ void attention_fill(Job *job) {
         fill_block_table(job, &s->block_table->host, s->k->host.shape[0]);
     if (s->mask)
         fill_mask(job, s->mask->host);
+    if (s->indices)
+        fill_lists(job, &s->indices->host, &s->counts->host);
     if (s->sinks)
         view_fill_normal(s->sinks->host, 3, &job->rng);
     if (s->q->parent) /* q, k and v may be shorter than the tensor that holds them */

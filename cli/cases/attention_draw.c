@@ -19,6 +19,18 @@ const char *const attention_fixed[] = {
     EVERY_DIM("--batch 3 --heads 2 --seq-q 7 --seq-k 70 --layout far"),
     EVERY_DIM("--batch 2 --heads 2 --seq-q 20 --seq-k 130 --layout mixed"),
     EVERY_DIM("--batch 2 --heads 4 --kv-heads 2 --seq-q 33 --seq-k 33 --layout packed --causal"),
+    EVERY_DIM(
+        "--batch 3 --heads 2 --seq-q 3 --seq-k 300 --page 1 --kv-lengths random --bad-indices"),
+    EVERY_DIM(
+        "--batch 300 --heads 2 --kv-heads 1 --seq-q 150 --seq-k 200 --varlen q --decodes 0.99 --causal "
+        "--page 16 --kv-lengths skewed --ragged --zero-rows --sinks f32 --lse"),
+    EVERY_DIM(
+        "--batch 2 --heads 2 --seq-q 200 --seq-k 500 --key-block 64 --query-block 64 --bad-indices"),
+    EVERY_DIM(
+        "--batch 2 --heads 4 --kv-heads 2 --seq-q 300 --seq-k 600 --key-block 128 --lists kv-heads --causal"),
+    EVERY_DIM("--heads 2 --seq-q 300 --seq-k 800 --mask bool --mask-blocks --mask-broadcast 12"),
+    "--batch 0 --heads 2 --varlen both --ragged --zero-rows --lse",
+    "--heads 1 --seq-q 2 --seq-k 280000 --density 0.05 --dim 8 --mask bool --mask-blocks --key-block 64",
     "--heads 2 --seq-q 3 --seq-k 0 --sinks f32 --lse",
     "--heads 2 --seq-q 0 --seq-k 9",
     "--batch 0 --heads 2 --seq-q 4 --seq-k 4",
@@ -37,6 +49,11 @@ const TinyCase attention_tiny[] = {
     TINY("--batch 2 --heads 1 --seq-q 9 --seq-k 150 --page 16 --kv-lengths random --varlen q "
          "--mask bool --softcap 30 --sinks f32 --lse",
          ",splits=3"),
+    TINY(
+        "--batch 3 --heads 2 --seq-q 70 --seq-k 600 --page 3 --kv-lengths skewed --varlen q --decodes 1 "
+        "--ragged --zero-rows --causal",
+        ",queue=2,balance=2"),
+    TINY("--heads 1 --seq-q 140 --seq-k 400 --key-block 128 --mask same", ",queue=2"),
     {0},
 };
 
@@ -72,7 +89,23 @@ static void draw_wide_shape(AttentionParams *p, Rng *rng) {
     p->batch = ceil_div(tiles * 192, p->heads * p->seq_q);
 }
 
+/* A server's step: many short sequences, and a long one. */
+static void draw_serving_shape(AttentionParams *p, Rng *rng) {
+    p->batch = rng_int(rng, 2, device.is_gpu ? 48 : 6);
+    p->kv_heads = rng_int(rng, 1, 4);
+    p->heads = p->kv_heads * (int64_t)RNG_PICK(rng, 1, 4, 7);
+    p->seq_q = rng_chance(rng, 0.4) ? rng_int(rng, 1, 4) : rng_size(rng, 600);
+    p->seq_k = rng_int(rng, 1000, 5000);
+    p->varlen = VARLEN_Q;
+    p->decodes = 0.9;
+    p->kv_lengths = LENGTHS_SKEWED;
+}
+
 static void draw_deep_shape(AttentionParams *p, Rng *rng) {
+    if (rng_chance(rng, 0.5)) {
+        draw_serving_shape(p, rng);
+        return;
+    }
     p->batch = rng_int(rng, 1, 2);
     p->kv_heads = rng_int(rng, 1, 2);
     p->heads = p->kv_heads * (int64_t)RNG_PICK(rng, 1, 4);
@@ -92,20 +125,33 @@ static void draw_logit_options(AttentionParams *p, double chance, Rng *rng) {
     if (p->mask) {
         p->mask_broadcast = rng_maybe(rng, 0.7, 1, 15);
         p->mask_layout = rng_maybe(rng, 0.5, MASK_PADDED, MASK_EXPANDED);
+        p->mask_blocks = rng_chance(rng, 0.5);
+        if (rng_chance(rng, 0.5)) /* rows that can be read in wide loads */
+            p->seq_k = round_up(p->seq_k, 16);
     }
+    if (rng_chance(rng, chance)) {
+        p->key_block = 64 << rng_int(rng, 0, 1);
+        p->query_block = 64 << rng_int(rng, 0, 1);
+        p->density = RNG_PICK(rng, 0.1, 0.5, 1);
+        p->lists = rng_int(rng, LISTS_HEADS, LISTS_SHARED);
+    }
+    if (rng_chance(rng, chance / 2))
+        p->v_dim = 8 * rng_int(rng, 1, 32);
 }
 
 static void draw_sequence_options(AttentionParams *p, double chance, Rng *rng) {
     if (rng_chance(rng, chance))
-        p->page = (int64_t)RNG_PICK(rng, 16, 16, 24, 32, 48, 64, 128, 256, 256, 272);
+        p->page = (int64_t)RNG_PICK(rng, 1, 1, 7, 16, 16, 24, 32, 48, 64, 128, 256, 256, 272);
     if (rng_chance(rng, chance)) {
         p->varlen = (int64_t)RNG_PICK(rng, VARLEN_Q, VARLEN_K, 3, 3, 3);
         p->max_seqlen = rng_maybe(rng, 0.3, MAX_SEQLEN_ZERO, MAX_SEQLEN_CUT);
         p->ragged = rng_chance(rng, 0.5);
+        p->zero_rows = rng_chance(rng, 0.5);
     }
     if (rng_chance(rng, p->page ? 0.7 : chance))
-        p->kv_lengths = rng_chance(rng, 0.2) ? LENGTHS_FULL : LENGTHS_RANDOM;
-    p->bad_indices = (p->page || p->varlen || p->kv_lengths) && rng_chance(rng, 0.2);
+        p->kv_lengths = rng_int(rng, LENGTHS_FULL, LENGTHS_SKEWED);
+    p->bad_indices =
+        (p->page || p->varlen || p->kv_lengths || p->key_block) && rng_chance(rng, 0.2);
 }
 
 void attention_draw(void *params, Size size, Rng *rng) {
@@ -139,6 +185,10 @@ void attention_draw(void *params, Size size, Rng *rng) {
 }
 
 void attention_draw_choice(Text *variant, Rng *rng) {
-    if (rng_chance(rng, 1.0 / 3))
+    if (rng_chance(rng, 0.3))
         text_add(variant, ",splits=%g", RNG_PICK(rng, 2, 3, 4, 8, 11, 16));
+    else if (rng_chance(rng, 0.5))
+        text_add(variant, ",balance=2");
+    if (rng_chance(rng, 0.5))
+        text_add(variant, ",queue=%g", RNG_PICK(rng, 1, 2, 2));
 }

@@ -52,7 +52,7 @@ Range attention_visible(const tlf_attention_args *args, Sequence sequence, int64
 typedef struct {
     const tlf_attention_args *args;
     Sequence sequence;
-    int64_t batch, query, head, kv_head, dim;
+    int64_t batch, query, head, kv_head, dim, v_dim;
     float q[MAX_DIM];
 } Query;
 
@@ -71,7 +71,7 @@ static void load_token(const Query *query, const tlf_tensor *tensor, int64_t key
     } else {
         address = AT(tensor, query->batch, key, query->kv_head);
     }
-    load_floats(address, tensor->dtype, 1, query->dim, out);
+    load_floats(address, tensor->dtype, 1, tensor->shape[tensor->ndim - 1], out);
 }
 
 static double mask_term(const Query *query, int64_t key) {
@@ -83,6 +83,23 @@ static double mask_term(const Query *query, int64_t key) {
         index[dim] = mask->shape[dim] == 1 ? 0 : index[dim];
     double value = load_element(view_at(mask, index), mask->dtype);
     return mask->dtype != TLF_BOOL ? value : value != 0 ? 0 : -INFINITY;
+}
+
+/* Whether the query's list names a block of keys. */
+static bool is_listed(const Query *query, int64_t block) {
+    const tlf_attention_args *args = query->args;
+    const tlf_tensor *indices = &args->key_block_indices;
+    int64_t heads = args->q.shape[args->q.ndim - 2];
+    int64_t batch = indices->shape[0] == 1 ? 0 : query->batch;
+    int64_t head = query->head * indices->shape[1] / heads;
+    int64_t row =
+        indices->shape[2] == 1 ? 0 : query->query / (args->query_block ? args->query_block : 128);
+    int64_t count =
+        min64((int64_t)GET(&args->key_block_counts, batch, head, row), indices->shape[3]);
+    for (int64_t i = 0; i < count; i++)
+        if ((int64_t)GET(indices, batch, head, row, i) == block)
+            return true;
+    return false;
 }
 
 typedef struct {
@@ -136,11 +153,11 @@ static void weigh_values(const Query *query, Range keys, const Logit *logits, do
         load_token(query, &query->args->v, key, v);
         double weight = exp(logit.value - top);
         double weight_error = weight * (4 * unit + 2 * logit.error) + underflow;
-        add_value(v, query->dim, weight, weight_error, out, squares);
+        add_value(v, query->v_dim, weight, weight_error, out, squares);
         total += weight;
         total_error += weight * logit.error;
     }
-    for (int64_t d = 0; d < query->dim; d++) {
+    for (int64_t d = 0; d < query->v_dim; d++) {
         row.out[d] = out[d] / total;
         row.out_tolerance[d] = sqrt(squares[d]) / total + rounding_error(dtype, row.out[d]) +
                                (unit + total_error / total) * fabs(row.out[d]);
@@ -156,8 +173,15 @@ void attention_reference(const tlf_attention_args *args, int64_t batch, int64_t 
                          AttentionRow row) {
     const tlf_tensor *q = &args->q;
     int64_t group = q->shape[q->ndim - 2] / args->k.shape[args->k.ndim - 2];
-    Query query = {args,         attention_sequence(args, batch), batch, index, head,
-                   head / group, q->shape[q->ndim - 1],           {0}};
+    Query query = {args,
+                   attention_sequence(args, batch),
+                   batch,
+                   index,
+                   head,
+                   head / group,
+                   q->shape[q->ndim - 1],
+                   args->v.shape[args->v.ndim - 1],
+                   {0}};
     load_floats(q->ndim == 3 ? AT(q, query.sequence.q_begin + index, head)
                              : AT(q, batch, index, head),
                 q->dtype, 1, query.dim, query.q);
@@ -165,12 +189,16 @@ void attention_reference(const tlf_attention_args *args, int64_t batch, int64_t 
     Range keys = attention_visible(args, query.sequence, index);
     Logit *logits = allocate_zeros((size_t)(keys.end - keys.begin), sizeof *logits);
     double top = -INFINITY, sink = args->sinks.dtype ? GET(&args->sinks, head) : -INFINITY;
+    int64_t block = args->key_block ? args->key_block : 128;
+    bool listed = true;
     for (int64_t key = keys.begin; key < keys.end; key++) {
-        logits[key - keys.begin] = logit_of(&query, key);
+        if (args->key_block_indices.dtype && (key == keys.begin || key % block == 0))
+            listed = is_listed(&query, key / block);
+        logits[key - keys.begin] = listed ? logit_of(&query, key) : (Logit){-INFINITY, 0};
         top = fmax(top, logits[key - keys.begin].value);
     }
     if (top == -INFINITY)
-        write_empty_row(row, query.dim, sink);
+        write_empty_row(row, query.v_dim, sink);
     else
         weigh_values(&query, keys, logits, fmax(top, sink), sink, row);
     free(logits);

@@ -17,13 +17,14 @@ static tlf_status validate(void *state, const void *args) {
     TLF_TRY(tlf_call_resolve(&p->args.exec, &tlf_attention_variants, &p->call));
     p->call.tensors = tlf_attention_tensors(&p->args);
     /* A packed out can have rows and yet no sequence. */
-    p->call.empty = !tlf_elements(&p->problem.out) || !p->problem.batch.size;
+    p->call.empty =
+        !tlf_elements(&p->problem.out) || (!p->problem.batch.size && !p->problem.zeroes_rows);
     return TLF_OK;
 }
 
 static tlf_status plan(void *state, tlf_choice request) {
     prepared *p = state;
-    TLF_TRY(tlf_attention_plan_for(&p->problem, p->call.gpu, request, &p->plan));
+    TLF_TRY(tlf_attention_plan_for(&p->problem, &p->call, request, &p->plan));
     p->call.choice = p->plan.choice;
     p->call.workspace_bytes = p->plan.workspace_bytes;
     return TLF_OK;
@@ -49,6 +50,10 @@ static void write_key(const void *state, tlf_key *key) {
     tlf_key_add(key, "mask", tlf_present(&p->mask));
     tlf_key_add(key, "softcap", p->softcap > 0);
     tlf_key_add(key, "sinks", tlf_present(&p->sinks));
+    tlf_key_add(key, "v_dim", p->v_dim == p->dim ? 0 : p->v_dim);
+    tlf_key_add(key, "query_block", p->key_blocks.queries);
+    tlf_key_add(key, "key_block", p->key_blocks.keys);
+    tlf_key_add(key, "listed", p->key_blocks.most);
 }
 
 static tlf_status compute(const void *state) {

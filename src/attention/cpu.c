@@ -16,7 +16,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { COLUMNS = 64, STRIDE = TLF_CPU_STRIDE(COLUMNS), BLOCK_KEYS = 96 };
+enum { COLUMNS = 64, STRIDE = TLF_CPU_STRIDE(COLUMNS), BLOCK_KEYS = 96, CELL_KEYS = 64 };
 
 typedef struct job {
     const tlf_attention_problem *problem;
@@ -36,13 +36,21 @@ typedef struct tile {
     const tlf_cpu_kernels *cpu;
     tlf_sequence sequence;
     int32_t b, kv_head, columns;
-    float *q, *out; /* [dim, STRIDE] */
+    uint64_t
+        *cells; /* with key blocks: for each CELL_KEYS keys, a bit for each column that sees them */
+    float *q, *out; /* [dim or v_dim, STRIDE] */
     float *kv;      /* [BLOCK_KEYS, TLF_CPU_STRIDE(dim)]: a block of k, then of v */
     _Alignas(64) float storage[];
 } tile;
 
-static size_t tile_bytes(int32_t dim) {
-    return sizeof(tile) + sizeof(float) * (2 * dim * STRIDE + BLOCK_KEYS * TLF_CPU_STRIDE(dim));
+static size_t kv_floats(const tlf_attention_problem *p) {
+    return BLOCK_KEYS * TLF_CPU_STRIDE(tlf_max(p->dim, p->v_dim));
+}
+
+static size_t tile_bytes(const tlf_attention_problem *p) {
+    size_t cells = p->key_blocks.keys ? tlf_ceil_div(p->batch.max_keys, CELL_KEYS) : 0;
+    return sizeof(tile) + sizeof(float) * ((p->dim + p->v_dim) * STRIDE + kv_floats(p)) +
+           sizeof(uint64_t) * cells;
 }
 
 static int64_t columns_of(const tlf_attention_problem *p, int32_t b) {
@@ -56,7 +64,8 @@ static void place_tile(const job *j, int64_t task, tile *t) {
     t->cpu = j->cpu;
     t->q = t->storage;
     t->out = t->q + p->dim * STRIDE;
-    t->kv = t->out + p->dim * STRIDE;
+    t->kv = t->out + p->v_dim * STRIDE;
+    t->cells = p->key_blocks.keys ? (uint64_t *)(t->kv + kv_floats(p)) : NULL;
     t->b = (int32_t)tlf_cpu_part_of(j->first_tasks, p->batch.size, task);
     t->sequence = tlf_sequence_of(&p->batch, t->b);
 
@@ -93,7 +102,7 @@ static void start_columns(tile *t) {
     const tlf_attention_problem *p = t->problem;
     const tlf_tensor *sinks = tlf_present(&p->sinks) ? &p->sinks : NULL;
     memset(t->q, 0, sizeof(float) * p->dim * STRIDE);
-    memset(t->out, 0, sizeof(float) * p->dim * STRIDE);
+    memset(t->out, 0, sizeof(float) * p->v_dim * STRIDE);
     for (int c = 0; c < t->columns; c++) {
         tlf_cpu_view row = query_row(t, &p->q, c);
         t->cpu->pack(&row, &(tlf_cpu_tile){t->q + c, p->dim, 1, STRIDE});
@@ -107,7 +116,7 @@ static void start_columns(tile *t) {
 /* Converts `count` rows of k or v, from `key` on, into t->kv. */
 static void pack_keys(tile *t, const tlf_tensor *x, int32_t key, int32_t count) {
     const tlf_batch *batch = &t->problem->batch;
-    int64_t dim = t->problem->dim, stride = TLF_CPU_STRIDE(dim);
+    int64_t dim = x->shape[3], stride = TLF_CPU_STRIDE(dim);
     for (int32_t done = 0, run; done < count; done += run) {
         int64_t outer = t->b, row = t->sequence.k_start + key + done;
         run = count - done;
@@ -167,6 +176,8 @@ static void apply_additive_mask(tile *t, int c, int32_t key, int32_t count) {
 static void apply_window(tile *t, int c, int32_t key, int32_t count) {
     int64_t first = tlf_clamp((int64_t)first_key(t, c) - key, 0, count);
     int64_t end = tlf_clamp((int64_t)end_key(t, c) - key, first, count);
+    if (t->cells && !(t->cells[key / CELL_KEYS] >> c & 1))
+        end = first;
     for (int64_t i = 0; i < first; i++)
         t->logits[i * STRIDE + c] = -INFINITY;
     for (int64_t i = end; i < count; i++)
@@ -187,15 +198,14 @@ static void apply_masks(tile *t, int32_t key, int32_t count) {
 
 static void attend_block(const job *j, tile *t, int32_t key, int32_t count) {
     const tlf_attention_problem *p = t->problem;
-    int64_t kv_stride = TLF_CPU_STRIDE(p->dim);
     tlf_cpu_tile logits = {t->logits, count, t->columns, STRIDE};
-    tlf_cpu_tile out = {t->out, p->dim, t->columns, STRIDE};
+    tlf_cpu_tile out = {t->out, p->v_dim, t->columns, STRIDE};
 
     pack_keys(t, &p->k, key, count);
     tlf_cpu_term k_q = {t->kv, t->q, p->dim};
     t->cpu->multiply(&(tlf_cpu_product){.terms = &k_q,
                                         .count = 1,
-                                        .a_row_stride = kv_stride,
+                                        .a_row_stride = TLF_CPU_STRIDE(p->dim),
                                         .a_k_stride = 1,
                                         .b_stride = STRIDE},
                      &logits);
@@ -212,7 +222,7 @@ static void attend_block(const job *j, tile *t, int32_t key, int32_t count) {
     t->cpu->multiply(&(tlf_cpu_product){.terms = &v_weights,
                                         .count = 1,
                                         .a_row_stride = 1,
-                                        .a_k_stride = kv_stride,
+                                        .a_k_stride = TLF_CPU_STRIDE(p->v_dim),
                                         .b_stride = STRIDE,
                                         .accumulate = true},
                      &out);
@@ -223,14 +233,14 @@ static void finish_columns(tile *t) {
     float inverses[COLUMNS] = {0};
     for (int c = 0; c < t->columns; c++)
         inverses[c] = 1 / t->totals[c];
-    t->cpu->scale_columns(&(tlf_cpu_tile){t->out, p->dim, t->columns, STRIDE}, inverses, NULL);
+    t->cpu->scale_columns(&(tlf_cpu_tile){t->out, p->v_dim, t->columns, STRIDE}, inverses, NULL);
 
     for (int c = 0; c < t->columns; c++) {
         if (t->totals[c] == 0) /* it saw no key, whatever its neighbours' values left here */
-            for (int32_t i = 0; i < p->dim; i++)
+            for (int32_t i = 0; i < p->v_dim; i++)
                 t->out[i * STRIDE + c] = 0;
         tlf_cpu_view row = query_row(t, &p->out, c);
-        t->cpu->store(&(tlf_cpu_tile){t->out + c, p->dim, 1, STRIDE}, &row);
+        t->cpu->store(&(tlf_cpu_tile){t->out + c, p->v_dim, 1, STRIDE}, &row);
         if (tlf_present(&p->lse)) {
             const int64_t *strides = p->lse.strides;
             int64_t offset = t->b * strides[0] + t->heads[c] * strides[1] +
@@ -240,22 +250,59 @@ static void finish_columns(tile *t) {
     }
 }
 
+static void mark_cells(tile *t) {
+    const tlf_key_blocks *k = &t->problem->key_blocks;
+    int64_t cells = tlf_ceil_div(t->sequence.keys, CELL_KEYS), each = k->keys / CELL_KEYS;
+    memset(t->cells, 0, sizeof *t->cells * cells);
+    for (int32_t c = 0, count; c < t->columns; c++) {
+        const int32_t *list = tlf_key_list(k, t->b, t->heads[c], t->queries[c], &count);
+        for (int64_t i = 0; i < count * each; i++) {
+            int64_t cell = list[i / each * k->index_strides[3]] * each + i % each;
+            if (cell >= 0 && cell < cells)
+                t->cells[cell] |= (uint64_t)1 << c;
+        }
+    }
+}
+
 static void attend_tile(const void *context, int64_t task, void *scratch) {
     tile *t = scratch;
     place_tile(context, task, t);
     start_columns(t);
+    if (t->cells)
+        mark_cells(t);
     int32_t end = end_key(t, t->columns - 1);
-    for (int32_t key = first_key(t, 0); key < end; key += BLOCK_KEYS) {
-        int32_t count = (int32_t)tlf_min(BLOCK_KEYS, end - key);
-        if (!bool_mask_hides_block(t, key, count))
+    for (int32_t key = first_key(t, 0), count; key < end; key += count) {
+        count = (int32_t)tlf_min(t->cells ? CELL_KEYS - key % CELL_KEYS : BLOCK_KEYS, end - key);
+        if ((!t->cells || t->cells[key / CELL_KEYS]) && !bool_mask_hides_block(t, key, count))
             attend_block(context, t, key, count);
     }
     finish_columns(t);
 }
 
+static void zero_row(const tlf_attention_problem *p, int64_t row) {
+    for (int64_t head = 0; head < p->heads; head++) {
+        memset(
+            tlf_cpu_view_of(&p->out, row * p->out.strides[1] + head * p->out.strides[2], 1, 1).data,
+            0, (size_t)p->v_dim * tlf_dtype_bytes(p->out.dtype));
+        if (tlf_present(&p->lse))
+            ((float *)p->lse.data)[head * p->lse.strides[1] + row * p->lse.strides[2]] = -INFINITY;
+    }
+}
+
+static void zero_unused_rows(const tlf_attention_problem *p, bool *used) {
+    for (int32_t b = 0, start; b < p->batch.size; b++) {
+        int32_t queries = tlf_queries_of(&p->batch, b, &start);
+        memset(used + start, true, queries);
+    }
+    for (int32_t row = 0; row < p->batch.q_tokens; row++)
+        if (!used[row])
+            zero_row(p, row);
+}
+
 tlf_status tlf_attention_cpu(const tlf_attention_problem *p, const tlf_call *call) {
     int32_t sequences = p->batch.size;
-    int64_t *first_tasks = calloc((size_t)sequences + 1, sizeof *first_tasks);
+    int64_t *first_tasks = calloc(1, sizeof *first_tasks * ((size_t)sequences + 1) +
+                                         (p->zeroes_rows ? p->batch.q_tokens : 0));
     if (!first_tasks)
         return TLF_FAIL(TLF_OUT_OF_MEMORY, "cannot allocate the task list of %d sequences",
                         sequences);
@@ -266,7 +313,9 @@ tlf_status tlf_attention_cpu(const tlf_attention_problem *p, const tlf_call *cal
     for (int c = 0; c < COLUMNS; c++)
         j.scales[c] = p->scale;
     tlf_status status = tlf_cpu_run_tasks(attend_tile, &j, first_tasks[sequences],
-                                          call->exec.threads, tile_bytes(p->dim));
+                                          call->exec.threads, tile_bytes(p));
+    if (status == TLF_OK && p->zeroes_rows)
+        zero_unused_rows(p, (bool *)(first_tasks + sequences + 1));
     free(first_tasks);
     return status;
 }

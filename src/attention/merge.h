@@ -1,4 +1,4 @@
-/* Joining attention results over disjoint sets of keys: the caller's, or those of a split call. */
+/* Joining attention results over disjoint sets of keys. */
 #ifndef TLF_ATTENTION_MERGE_H
 #define TLF_ATTENTION_MERGE_H
 
@@ -23,16 +23,5 @@ static inline tlf_merge_part tlf_merge_part_of(const tlf_tensor *out, const tlf_
 /* Both are for a problem whose out is not empty. */
 void tlf_merge_cpu(const tlf_merge_problem *problem, int threads);
 tlf_status tlf_merge_launch(const tlf_merge_problem *problem, const tlf_cuda_scope *scope);
-
-/* Loads the kernel of tlf_attention_join_splits(), so that a call fails before it writes. */
-tlf_status tlf_attention_prepare_join(const tlf_cuda_scope *scope);
-
-/* Writes the problem's out and lse, in the rows that belong to a sequence, and reads no others.
- * With B and rows as in problem->out, `outs` is dense [splits, B, rows, heads, dim], normalised and
- * 16-byte aligned, and `lses` is dense [splits, B, rows, heads], in natural logs. Where an lse is
- * -inf its out may hold anything. */
-tlf_status tlf_attention_join_splits(const tlf_attention_problem *problem, int splits,
-                                     const float *outs, const float *lses,
-                                     const tlf_cuda_scope *scope);
 
 #endif

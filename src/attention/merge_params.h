@@ -1,8 +1,7 @@
-/* What the merge kernels take. For C and for kernels. */
+/* What the merge kernel takes. For C and for kernels. */
 #ifndef TLF_ATTENTION_MERGE_PARAMS_H
 #define TLF_ATTENTION_MERGE_PARAMS_H
 
-#include "attention/sequence.h"
 #include "core/cells.h"
 #include "tilefish.h"
 
@@ -31,32 +30,17 @@ TLF_INLINE int64_t tlf_merge_offset(const tlf_merge_view *view, int64_t b, int64
     return b * view->batch_stride + row * view->row_stride + head * view->head_stride;
 }
 
-/* The result, and how threads share it. */
-typedef struct tlf_merge_target {
-    tlf_merge_part result; /* its lse may be NULL */
-    tlf_batch batch;       /* only what tlf_queries_of() reads, and the size */
-    tlf_cells cells;       /* of the longest sequence: [queries, heads, dim / TLF_MERGE_DIMS] */
-    tlf_divisor slices;    /* the thread blocks that share a sequence */
-    int32_t lane_bits;     /* 2^lane_bits neighbouring lanes share the parts of a cell */
-    int32_t parts;
-    int32_t dtype;
-} tlf_merge_target;
-
 /* Parts of the result's type, each with its own strides. */
 typedef struct tlf_merge_params {
-    tlf_merge_target target;
+    tlf_merge_part result; /* its lse may be NULL */
+    tlf_cells cells;       /* of one batch entry: [queries, heads, dim / TLF_MERGE_DIMS] */
+    int64_t count;         /* the cells of all */
+    int32_t lane_bits;     /* 2^lane_bits neighbouring lanes share the parts of a cell */
+    int32_t part_count;
+    int32_t dtype;
     tlf_merge_part parts[TLF_MAX_MERGE_PARTS];
 } tlf_merge_params;
 
-/* Parts in fp32, at equal distances. */
-typedef struct tlf_join_params {
-    tlf_merge_target target;
-    tlf_merge_part first;
-    int64_t out_part_stride;
-    int64_t lse_part_stride;
-} tlf_join_params;
-
-static_assert(sizeof(tlf_merge_params) == 2248, "C and CUDA must agree on the layout");
-static_assert(sizeof(tlf_join_params) == 280, "C and CUDA must agree on the layout");
+static_assert(sizeof(tlf_merge_params) == 2168, "C and CUDA must agree on the layout");
 
 #endif

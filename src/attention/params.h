@@ -7,7 +7,7 @@
 
 /* In elements. For paged keys, `batch` leads to the next page. */
 struct tlf_row_strides {
-    int64_t split, batch, row, head;
+    int64_t batch, row, head;
 };
 
 typedef struct tlf_row_source {
@@ -15,32 +15,43 @@ typedef struct tlf_row_source {
     struct tlf_row_strides strides;
 } tlf_row_source;
 
+/* A tile is light if so few of its rows exist that reading the keys is all its work. */
+enum { TLF_LIGHT_ROWS = 32 };
+
+/* The most shares for each running block, where only light tiles are cut and where others are. */
+enum { TLF_LIGHT_ROUNDS = 4, TLF_HEAVY_ROUNDS = 2 };
+
+/* The head of the workspace, which the first pass writes. schedule.cuh explains it. */
+typedef struct tlf_attention_work {
+    int32_t tiles, shares;
+    int32_t share, length; /* in blocks of keys */
+    int32_t whole_sequences;
+    int32_t slot_rows;
+    int32_t drawn[2]; /* the counters of tiles and of shares */
+} tlf_attention_work;
+
 typedef struct tlf_attention_params {
-    union {
-        struct {
-            tlf_tensor_map q_map, k_map, v_map; /* sm90: (dim, head, row, batch or page) */
-        };
-        struct {
-            tlf_row_source q, k, v; /* sm80 */
-        };
-    };
+    tlf_tensor_map q_map, k_map, v_map; /* with TMA: (dim, head, row, batch or page) */
     tlf_batch batch;
 
-    /* A unit of work is numbered by (sequence, head tile, query tile or pair, split). A tile's row
-     * r is query r / pack and head r % pack. */
+    /* A tile's row r is query r / pack and head r % pack. */
     tlf_divisor splits;
     tlf_divisor head_tiles;
     tlf_divisor pack;
     tlf_divisor group;        /* query heads per KV head */
     tlf_divisor tile_queries; /* rows / pack */
+    tlf_divisor block_keys;
     tlf_divisor page_size;
-    int32_t units;   /* an upper bound when q is packed */
-    int32_t paired;  /* see tlf_attention_plan */
-    int32_t cluster; /* likewise */
-    int32_t segment; /* the keys in one TMA box: a divisor of the block, and of the page */
-    int32_t dim;
-    int32_t streams;    /* whether each key is read by one tile only */
-    int32_t prefetches; /* see tlf_attention_plan */
+    int32_t units;         /* in the fixed order; an upper bound when q is packed */
+    int32_t paired;        /* see tlf_attention_plan */
+    int32_t cluster;       /* likewise */
+    int32_t prefetches;    /* likewise */
+    int32_t section_tiles; /* if not 0, about so many tiles at a time go longest first */
+    int32_t slot_rows;     /* in a split's partial result */
+    int32_t draws;         /* whether blocks take their units from work->drawn */
+    int32_t balanced;      /* whether the first pass makes the units */
+    int32_t segment;       /* the keys in one TMA box, or 0 to gather them row by row */
+    int32_t dim, v_dim;
 
     /* The softmax takes exp(to_logit * s). Usually s is q . k itself, and to_logit the scale. With
      * `transform`, s first becomes the finished logit, and to_logit is 1. */
@@ -50,9 +61,8 @@ typedef struct tlf_attention_params {
     float scale;   /* with a softcap, divided by it */
     float softcap;
 
-    /* Strides are in elements. With splits that do not merge on chip, out and lse are the fp32
-     * partial results in the workspace. */
-    int32_t mask_dtype, sinks_dtype;
+    int32_t dtype, mask_dtype, sinks_dtype;
+    int32_t mask_aligned; /* whether its rows can be read 16 bytes at a time */
     void *out;
     float *lse;
     const void *mask;
@@ -60,26 +70,37 @@ typedef struct tlf_attention_params {
     struct tlf_row_strides out_strides, lse_strides;
     int64_t mask_strides[4];
     int64_t sinks_stride;
+    tlf_row_source q, k, v;
+
+    /* In the workspace; each may be NULL. A partial result is normalised, with a natural lse. */
+    tlf_attention_work *work;
+    int32_t *cut_ends, *whole_ends, *whole_sequences; /* [batch] */
+    int32_t *lists;                                   /* see lists.cu */
+    float *partials, *partial_lses; /* [rows of all slots, v_dim], and [the same] */
+    int32_t list_strides[3];        /* by sequence, head tile and query tile */
+
+    /* For the first pass. */
+    int32_t workers;     /* the blocks that run at once */
+    int32_t most_cuts;   /* in one round of shares; 0 if no tile may be cut */
+    int32_t light_share; /* the blocks of keys that a share should not exceed */
 } tlf_attention_params;
 
-static_assert(sizeof(tlf_attention_params) == 768, "C and CUDA must agree on the layout");
+typedef struct tlf_lists_params {
+    tlf_attention_params attention;
+    tlf_key_blocks key_blocks;
+    tlf_divisor query_tiles, head_tiles; /* that have a list each */
+} tlf_lists_params;
+
+static_assert(sizeof(tlf_attention_params) == 1024 && sizeof(tlf_lists_params) == 1152,
+              "C and CUDA must agree on the layout");
+
+enum { TLF_PREPARE_THREADS = 256, TLF_LISTS_THREADS = 1024, TLF_JOIN_THREADS = 128 };
+
+/* The blocks that join a tile, for each split or cut: one for every two rounds of its threads. */
+TLF_INLINE int tlf_join_bands(int slot_rows, int v_dim) {
+    return (slot_rows * v_dim + 16 * TLF_JOIN_THREADS - 1) / (16 * TLF_JOIN_THREADS);
+}
 
 enum { TLF_KIND_plain, TLF_KIND_general };
-
-#define TLF_ATTENTION_BLOCKS_PER_SM(dim, rows) ((rows) == 64 && (dim) <= 128 ? 2 : 1)
-
-/* A warp has 32 rows where their accumulators fit, and otherwise 16. Registers set the blocks. */
-#define TLF_ATTENTION_SM80_THREADS(dim, rows) ((dim) <= 128 ? 128 : 2 * (rows))
-#define TLF_ATTENTION_SM80_BLOCKS_PER_SM(dim, rows)                                                \
-    ((dim) == 64 ? 3 : 256 / TLF_ATTENTION_SM80_THREADS(dim, rows))
-
-/* Shared memory: Q, the K ring, the V ring, control words, and the inbox of an on-chip merge. */
-enum { TLF_ATTENTION_CONTROL_BYTES = 512 };
-
-#define TLF_ATTENTION_SHARED_BYTES(dim, rows, keys, stages, q_stages)                              \
-    (2 * (dim) * ((q_stages) * (rows) + 2 * (stages) * (keys)) + TLF_ATTENTION_CONTROL_BYTES)
-
-/* For each of four warps: its accumulators and its rows' lse, as 16 bytes a lane. */
-#define TLF_ATTENTION_WARP_INBOX_BYTES(dim) (((dim) / 8 + 1) * 512)
 
 #endif

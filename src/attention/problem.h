@@ -13,7 +13,7 @@ typedef struct tlf_attention_problem {
     tlf_batch batch;
     int32_t heads; /* at least 1, as is kv_heads, unless out is empty */
     int32_t kv_heads;
-    int32_t dim;
+    int32_t dim, v_dim; /* of q and k, and of v and out */
     float scale;
     float softcap; /* 0 for none */
 
@@ -21,6 +21,8 @@ typedef struct tlf_attention_problem {
     tlf_tensor lse;          /* [batch, heads, rows]; this and the rest may be absent */
     tlf_tensor sinks;        /* [heads] */
     tlf_tensor mask;         /* [batch, heads, max_queries, max_keys], with stride 0 to broadcast */
+    tlf_key_blocks key_blocks;
+    bool zeroes_rows; /* those of a packed out and lse that belong to no sequence */
 } tlf_attention_problem;
 
 /* For a problem whose out is not empty. Fails only for want of memory, before it writes. */

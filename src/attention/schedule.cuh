@@ -1,42 +1,47 @@
-// Which tiles a thread block works on. The order is static, so it needs no counter in memory.
+// Which tiles a thread block works on. Block b takes units b, b + blocks and so on, or else draws
+// each from a counter. No result depends on which block takes a unit.
 //
-// Block b takes units b, b + blocks, and so on. Neighbouring units read the same K and V, which
-// keeps those in L2. Under a causal mask a unit is a long tile and the matching short one, so that
-// all of a sequence's units cost the same.
+// In the fixed order, shapes alone say what a unit is: a tile, or one split of its keys. Neighbours
+// read the same K and V, which keeps those in L2. Under a causal mask, a block that draws takes the
+// longest tiles first; one that does not takes a long tile and the matching short one as a unit.
+//
+// A balanced order comes from prepare.cu, which reads the lengths. It leaves some sequences whole,
+// the longest first, and each of their tiles is a unit. It lays the others' tiles end to end, and
+// cuts that line into equal shares. A share, for one tile of heads, is a unit too. A tile that a
+// cut falls in leaves a partial result for each share, and join.cu merges them.
 #pragma once
 
-#include "attention/params.h"
-#include "cuda/ptx/thread.cuh"
+#include "attention/tile.cuh"
+#include "cuda/ptx/global.cuh"
+#include "cuda/search.cuh"
 
-using Params = tlf_attention_params;
+// On the line, each tile has the length of its sequence's longest, and then this much for its
+// start and its end.
+constexpr int TILE_OVERHEAD = 1;
 
-struct Tile {
-    // Key blocks run from the last to the first, so the ragged and the diagonal one come first.
-    int blocks;
-    int last_block;             // the first key of the last block
-    int clear_first, clear_end; // every row sees the keys in this range
+// From a number among `lanes` runs of `tiles` tiles to a lane, which it returns, and a rank in it.
+// A section of lanes goes rank by rank. The short section is the first, so that the last can even
+// out the blocks' work.
+DEVICE int take_lane(const Params &p, int &index, unsigned lanes, unsigned tiles) {
+    unsigned lane = (unsigned)index / tiles, rank = index - lane * tiles;
+    if (p.section_tiles) {
+        unsigned width = min((p.section_tiles + tiles - 1) / tiles, lanes), rest = lanes % width;
+        unsigned first = lane < rest ? 0 : lane - (lane - rest) % width;
+        unsigned within = index - first * tiles;
+        width = lane < rest ? rest : width;
+        rank = within / width;
+        lane = first + within - rank * width;
+    }
+    index = rank;
+    return lane;
+}
 
-    int position; // the key position of the first query
-    int keys;     // 0 if no row sees any: then one block of zeros stands in
-    int query;    // the first, within its sequence
-    int queries;  // how many of the tile's exist
-
-    int sequence, head, q_start, split;
-    int k_start;
-    int first_key; // no row sees a key before this one
-};
-
-// A whole warp walks this together.
-template <int BLOCK_KEYS, bool GENERAL>
-class Schedule {
-    int unit = blockIdx.x;
-    int second = false; // a bool would not stay in a uniform register
+// A whole warp walks this together, through rising units.
+template <bool GENERAL>
+class FixedOrder {
     // For a packed q: the sequences already passed, and their query units.
     int passed = 0, passed_units = 0;
 
-    static DEVICE int tiles_of(const Params &p, int queries) {
-        return tlf_quotient(queries + p.tile_queries.value - 1, p.tile_queries);
-    }
     static DEVICE int units_of(const Params &p, int queries) {
         return (tiles_of(p, queries) + p.paired) >> p.paired;
     }
@@ -59,60 +64,147 @@ class Schedule {
         return -1;
     }
 
-    static DEVICE void choose_keys(const Params &p, Tile &t) {
-        int last_position = t.position + t.queries - 1;
-        t.first_key = GENERAL ? tlf_first_key(&p.batch, t.position) : 0;
-        t.clear_first = GENERAL ? tlf_first_key(&p.batch, last_position) : 0;
-        t.clear_end = tlf_end_key(&p.batch, t.position, t.keys);
-        int end_key = tlf_end_key(&p.batch, last_position, t.keys);
-        int first = (unsigned)t.first_key / BLOCK_KEYS;
-        int end = end_key > t.first_key ? (unsigned)(end_key + BLOCK_KEYS - 1) / BLOCK_KEYS : first;
-        int share = tlf_quotient(end - first + p.splits.value - 1, p.splits);
-        first += t.split * share;
-        end = min(end, first + share);
-        t.blocks = end - first;
-        t.last_block = (end - 1) * BLOCK_KEYS;
-        if (t.blocks <= 0) {
-            t.blocks = 1;
-            t.last_block = t.keys = t.clear_end = 0;
-        }
-    }
-
   public:
-    DEVICE bool next(const Params &p, Tile &t) {
+    // Finds the unit's first tile or its `second`, which it then sets if one is still to come.
+    DEVICE bool find(const Params &p, int unit, int &second, Tile &t) {
         if (unit >= p.units)
             return false;
-        int index = unit;
-        t.split = tlf_take_digit(&index, p.splits);
+        int index = unit, split = tlf_take_digit(&index, p.splits), sequence, start;
         bool packed = GENERAL && p.batch.cu_seqlens_q;
         int queries = p.batch.max_queries;
         if (packed) {
-            t.sequence = find_sequence(p, index);
-            if (t.sequence < 0)
+            sequence = find_sequence(p, index);
+            if (sequence < 0)
                 return false;
-            queries = tlf_queries_of(&p.batch, t.sequence, &t.q_start);
+            queries = tlf_queries_of(&p.batch, sequence, &start);
         }
-        int units = units_of(p, queries), head_tile = (unsigned)index / (unsigned)units;
-        int shorter = index - head_tile * units, longer = tiles_of(p, queries) - 1 - shorter;
+        int head_tile = take_lane(p, index, (packed ? 1 : p.batch.size) * p.head_tiles.value,
+                                  units_of(p, queries));
+        int longer = tiles_of(p, queries) - 1 - index;
         if (!packed) {
-            t.sequence = head_tile;
-            head_tile = tlf_take_digit(&t.sequence, p.head_tiles);
+            sequence = head_tile;
+            head_tile = tlf_take_digit(&sequence, p.head_tiles);
         }
         tlf_sequence s = {0, queries, 0, p.batch.max_keys,
                           p.batch.top_left ? 0 : p.batch.max_keys - queries};
         if (GENERAL)
-            s = tlf_sequence_of(&p.batch, t.sequence);
-        t.head = head_tile * p.pack.value;
-        t.query = (second ? shorter : longer) * p.tile_queries.value;
-        t.queries = min(queries - t.query, (int)p.tile_queries.value);
-        t.position = t.query + s.diagonal;
-        t.q_start = s.q_start;
-        t.k_start = s.k_start;
-        t.keys = s.keys;
-        choose_keys(p, t);
-
-        second = p.paired && !second && shorter != longer;
-        unit += second ? 0 : gridDim.x;
+            s = tlf_sequence_of(&p.batch, sequence);
+        t = listed_tile_at<GENERAL>(p, sequence, s, head_tile, second ? index : longer);
+        int share = tlf_quotient(t.blocks + p.splits.value - 1, p.splits);
+        keep_blocks(t, split * share, (split + 1) * share);
+        t.split = split;
+        t.slot = p.partials ? unit * p.slot_rows : -1;
+        second = p.paired && !second && index != longer;
         return true;
+    }
+};
+
+// The tile that covers a point of the line.
+struct Spot {
+    int sequence, query_tile;
+    int start, length; // without the overhead
+    tlf_sequence s;
+
+    DEVICE Spot(const Params &p, int point) {
+        sequence = find_end(p.cut_ends, p.batch.size, point);
+        s = tlf_sequence_of(&p.batch, sequence);
+        start = sequence ? p.cut_ends[sequence - 1] : 0;
+        unsigned step = p.cut_ends[sequence] - start;
+        query_tile = 0;
+        if (s.queries > p.tile_queries.value) {
+            step /= tiles_of(p, s.queries);
+            query_tile = (point - start) / step;
+            start += query_tile * step;
+        }
+        length = step - TILE_OVERHEAD;
+    }
+};
+
+// A share has a slot for the tile that an earlier share began, and one for the tile that it begins
+// and leaves unfinished.
+DEVICE int slot_of(const tlf_attention_work &work, int share, bool begins) {
+    return (begins ? work.shares + share : share) * work.slot_rows;
+}
+
+// A whole warp walks this together. DRAWS says whether the kernel can share what one warp draws.
+template <bool GENERAL, bool DRAWS>
+class Schedule {
+    FixedOrder<GENERAL> fixed;
+    int unit = blockIdx.x - gridDim.x;
+    int resume = 0; // if the unit has more: 1 for a pair, or the next point of the line
+
+    // Shares are mostly bound by memory and whole tiles by arithmetic. So three blocks in eight,
+    // enough to keep memory busy, take shares while there are any, and the two kinds overlap.
+    static DEVICE int draw_balanced(const Params &p) {
+        bool shares = blockIdx.x % 8 < 3 || p.slot_rows <= TLF_LIGHT_ROWS;
+        if (32 * lane_index() < p.batch.size)
+            prefetch_to_l1(p.cut_ends + 32 * lane_index());
+        int tiles = p.work->tiles, count = p.work->shares;
+#pragma unroll 1
+        for (int tries = 0; tries < 2; tries++, shares = !shares) {
+            int number = draw_number(p.work->drawn + shares);
+            if (number < (shares ? count : tiles))
+                return shares ? tiles + number : number;
+        }
+        return tiles + count;
+    }
+
+    DEVICE void take_unit(const Params &p) {
+        if (!DRAWS || !p.draws)
+            unit += gridDim.x;
+        else
+            unit = GENERAL && p.balanced ? draw_balanced(p) : draw_number(p.work->drawn);
+    }
+
+    static DEVICE Tile whole_tile(const Params &p, int index) {
+        int entry = find_end(p.whole_ends, p.work->whole_sequences, index);
+        int sequence = p.whole_sequences[entry];
+        index -= entry ? p.whole_ends[entry - 1] : 0;
+        tlf_sequence s = tlf_sequence_of(&p.batch, sequence);
+        int tiles = tiles_of(p, s.queries),
+            head_tile = take_lane(p, index, p.head_tiles.value, tiles);
+        Tile t = listed_tile_at<true>(p, sequence, s, head_tile, tiles - 1 - index);
+        keep_blocks(t, 0, t.blocks);
+        return t;
+    }
+
+    // The share's next piece. False if that is only a tile's overhead.
+    DEVICE bool next_piece(const Params &p, int share, Tile &t) {
+        const tlf_attention_work &work = *p.work;
+        int cut = share, head_tile = tlf_take_digit(&cut, p.head_tiles);
+        int point = resume ? resume : cut * work.share;
+        int end = min((cut + 1) * work.share, work.length);
+        Spot spot(p, point);
+        resume = spot.start + spot.length + TILE_OVERHEAD;
+        resume = resume < end ? resume : 0;
+        int from = point - spot.start, to = end - spot.start;
+        if (from >= spot.length)
+            return false;
+        t = listed_tile_at<true>(p, spot.sequence, spot.s, head_tile, spot.query_tile);
+        // A tile may have fewer blocks than its length. Both sides of a cut round alike.
+        float ratio = __fdividef(t.blocks, spot.length);
+        keep_blocks(t, __float2int_rn(from * ratio),
+                    to < spot.length ? __float2int_rn(to * ratio) : t.blocks);
+        t.split = from;
+        t.slot = from || to < spot.length ? slot_of(work, share, !from) : -1;
+        return true;
+    }
+
+  public:
+    DEVICE bool next(const Params &p, Tile &t) {
+#pragma unroll 1
+        for (;;) {
+            if (!resume)
+                take_unit(p);
+            if (!GENERAL || !p.balanced)
+                return fixed.find(p, unit, resume, t);
+            int share = unit - p.work->tiles;
+            if (share >= p.work->shares)
+                return false;
+            if (share < 0)
+                t = whole_tile(p, unit);
+            if (share < 0 || next_piece(p, share, t))
+                return true;
+        }
     }
 };

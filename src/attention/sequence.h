@@ -79,6 +79,25 @@ TLF_INLINE int32_t tlf_end_key(const tlf_batch *batch, int32_t position, int32_t
     return position < keys - batch->right ? position + batch->right + 1 : keys;
 }
 
+/* The lists of block-sparse attention. Strides are in elements, and 0 to broadcast. */
+typedef struct tlf_key_blocks {
+    const int32_t *indices, *counts;
+    int64_t index_strides[4], count_strides[3];
+    int32_t queries, keys; /* in a block; 0 if there are no lists */
+    int32_t most;
+    int32_t group; /* the query heads that share a list */
+} tlf_key_blocks;
+
+/* A query's list and its length. The entries lie index_strides[3] apart, and may be out of range.
+ */
+TLF_INLINE const int32_t *tlf_key_list(const tlf_key_blocks *k, int32_t b, int32_t head,
+                                       int32_t query, int32_t *count) {
+    const int64_t *at = k->count_strides, h = head / k->group, block = query / k->queries;
+    *count = tlf_clamp32(k->counts[b * at[0] + h * at[1] + block * at[2]], 0, k->most);
+    at = k->index_strides;
+    return k->indices + (b * at[0] + h * at[1] + block * at[2]);
+}
+
 /* The page that holds a sequence's keys from slot * page_size on, or -1 for a bad index. */
 TLF_INLINE int32_t tlf_page_of(const tlf_batch *batch, int32_t b, int32_t slot) {
     int32_t page = batch->block_table[b * batch->table_stride + slot];

@@ -2,13 +2,13 @@
 //
 // Weights are exp(to_logit * (s - reference)), where the reference is a row's maximum as it once
 // stood. A block is weighed against the old references with no search for a maximum. Its sums,
-// which are needed anyway, then show whether some weight came near the end of fp16's range; only
-// then does that row's reference move, and the block is weighed again.
+// which are needed anyway, then show whether some weight came near the end of its type's range;
+// only then does that row's reference move, and the block is weighed again.
 //
 // A row's bits never depend on what the other rows make the warp do.
 #pragma once
 
-#include "attention/schedule.cuh"
+#include "attention/tile.cuh"
 #include "cuda/ptx/number.cuh"
 
 DEVICE float quad_max(float x) {
@@ -40,15 +40,17 @@ struct Softmax {
             if (__any_sync(ALL_LANES, stale[0] || stale[1]))
                 move_references(p, stale, s, bias, o, fresh);
             weigh<T>(p, s, bias, weights, added);
-            stale[0] = added[0] > LARGEST_SUM;
-            stale[1] = added[1] > LARGEST_SUM;
+            stale[0] = added[0] > LARGEST_SUM<T>;
+            stale[1] = added[1] > LARGEST_SUM<T>;
         } while (__any_sync(ALL_LANES, stale[0] || stale[1]));
         sum[0] += added[0];
         sum[1] += added[1];
     }
 
   private:
-    static constexpr float LARGEST_SUM = 8192;
+    // bf16 has fp32's range, of which this leaves 2^88 to the values.
+    template <class T>
+    static constexpr float LARGEST_SUM = T::DTYPE == TLF_BF16 ? 0x1p40f : 0x1p13f;
 
     // Folding the reference into one FMA rounds it, by 2^-16 of a weight at this size. A larger one
     // is subtracted first, and follows the maximum in every block.

@@ -2,13 +2,16 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args) {
     return TLF_TENSORS(2, {"out", &args->out}, {"lse", &args->lse}, {"q", &args->q},
                        {"k", &args->k}, {"v", &args->v}, {"sinks", &args->sinks},
                        {"mask", &args->mask}, {"kv_lengths", &args->kv_lengths},
                        {"block_table", &args->block_table}, {"cu_seqlens_q", &args->cu_seqlens_q},
-                       {"cu_seqlens_k", &args->cu_seqlens_k});
+                       {"cu_seqlens_k", &args->cu_seqlens_k},
+                       {"key_block_indices", &args->key_block_indices},
+                       {"key_block_counts", &args->key_block_counts});
 }
 
 tlf_status tlf_check_heads(const char *name, const tlf_tensor *t) {
@@ -47,6 +50,14 @@ static tlf_status check_indices(const char *name, const tlf_tensor *t, int ndim)
     return tlf_check_unit_stride(name, t);
 }
 
+/* Requires the model's type and shape, but with `source`'s head dim. */
+static tlf_status check_values(const char *name, const tlf_tensor *t, tlf_tensor model,
+                               const tlf_tensor *source, const char *meaning) {
+    TLF_TRY(tlf_check_tensor(name, t, TLF_TYPE(model.dtype), model.ndim, model.ndim));
+    model.shape[model.ndim - 1] = source->shape[source->ndim - 1];
+    return tlf_check_shape(name, t, model.ndim, model.shape, meaning);
+}
+
 static tlf_status check_operands(const tlf_attention_args *args) {
     TLF_TRY(check_indices("kv_lengths", &args->kv_lengths, 1));
     TLF_TRY(check_indices("block_table", &args->block_table, 2));
@@ -56,8 +67,8 @@ static tlf_status check_operands(const tlf_attention_args *args) {
     int k_ndim = tlf_present(&args->cu_seqlens_k) && !tlf_present(&args->block_table) ? 3 : 4;
     TLF_TRY(tlf_check_tensor("q", &args->q, TLF_TYPES_16, q_ndim, q_ndim));
     TLF_TRY(tlf_check_tensor("k", &args->k, TLF_TYPE(args->q.dtype), k_ndim, k_ndim));
-    TLF_TRY(tlf_check_like("v", &args->v, &args->k, "k's shape"));
-    TLF_TRY(tlf_check_like("out", &args->out, &args->q, "q's shape"));
+    TLF_TRY(check_values("v", &args->v, args->k, &args->v, "k's shape, with any head dim"));
+    TLF_TRY(check_values("out", &args->out, args->q, &args->v, "q's shape, with v's head dim"));
     return tlf_check_lse(&args->lse, &args->out);
 }
 
@@ -76,6 +87,7 @@ static tlf_status read_heads(const tlf_attention_args *args, tlf_attention_probl
     p->heads = (int32_t)heads;
     p->kv_heads = (int32_t)kv_heads;
     p->dim = (int32_t)dim;
+    p->v_dim = (int32_t)p->v.shape[3];
     return TLF_OK;
 }
 
@@ -195,7 +207,51 @@ static tlf_status read_mask(const tlf_attention_args *args, tlf_attention_proble
     return TLF_OK;
 }
 
+static tlf_status read_block_size(const char *name, int32_t given, int32_t *size) {
+    *size = given ? given : 128;
+    if (*size != 64 && *size != 128)
+        return TLF_FAIL(given < 0 ? TLF_INVALID_ARGUMENT : TLF_UNSUPPORTED,
+                        "%s is %d; expected 64 or 128", name, given);
+    return TLF_OK;
+}
+
+static tlf_status read_key_blocks(const tlf_attention_args *args, tlf_attention_problem *p) {
+    const tlf_tensor *indices = &args->key_block_indices, *counts = &args->key_block_counts;
+    tlf_key_blocks *k = &p->key_blocks;
+    if (!tlf_present(indices) && !indices->data && !tlf_present(counts) && !counts->data &&
+        !args->query_block && !args->key_block)
+        return TLF_OK;
+    TLF_TRY(tlf_check_tensor("key_block_indices", indices, TLF_TYPE(TLF_I32), 4, 4));
+    TLF_TRY(tlf_check_tensor("key_block_counts", counts, TLF_TYPE(TLF_I32), 3, 3));
+    TLF_TRY(tlf_check_shape("key_block_counts", counts, 3, indices->shape,
+                            "the first three sizes of key_block_indices"));
+    TLF_TRY(tlf_check_extent("key_block_indices.shape[3]", indices->shape[3]));
+    TLF_TRY(read_block_size("query_block", args->query_block, &k->queries));
+    TLF_TRY(read_block_size("key_block", args->key_block, &k->keys));
+    int64_t queries = p->batch.cu_seqlens_q ? stated_length(args->max_seqlen_q, p->batch.q_tokens)
+                                            : p->batch.max_queries;
+    const int64_t full[] = {p->batch.size, p->heads,
+                            queries / k->queries + (queries % k->queries > 0)};
+    static const char *const meanings[] = {"batch", "kv_heads or heads", "query blocks"};
+    for (int i = 0; i < 3; i++)
+        if (counts->shape[i] != 1 && counts->shape[i] != full[i] &&
+            (i != 1 || counts->shape[i] != p->kv_heads))
+            return TLF_INVALID("key_block_indices.shape[%d] is %" PRId64
+                               "; expected 1 or %s = %" PRId64,
+                               i, counts->shape[i], meanings[i], full[i]);
+    memcpy(k->index_strides, tlf_with_ndim(indices, 4).strides, sizeof k->index_strides);
+    memcpy(k->count_strides, tlf_with_ndim(counts, 3).strides, sizeof k->count_strides);
+    k->indices = indices->data;
+    k->counts = counts->data;
+    k->most = (int32_t)indices->shape[3];
+    bool by_head = k->index_strides[1] || k->count_strides[1];
+    k->group = (int32_t)tlf_max(p->heads / (by_head ? tlf_max(counts->shape[1], 1) : 1), 1);
+    return TLF_OK;
+}
+
 tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem) {
+    if (args->reserved)
+        return TLF_INVALID("reserved is %d; expected 0", args->reserved);
     TLF_TRY(check_operands(args));
     *problem = (tlf_attention_problem){.q = tlf_with_ndim(&args->q, 4),
                                        .k = tlf_with_ndim(&args->k, 4),
@@ -208,6 +264,8 @@ tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_
     TLF_TRY(read_window(args, &problem->batch));
     TLF_TRY(read_logits(args, problem));
     TLF_TRY(read_mask(args, problem));
+    TLF_TRY(read_key_blocks(args, problem));
+    problem->zeroes_rows = args->zero_unused_rows && problem->batch.cu_seqlens_q;
     tlf_tensor_list tensors = tlf_attention_tensors(args);
     return tlf_check_overlap(&tensors);
 }

@@ -8,10 +8,11 @@
 
 enum { MAX_CHOICE_VALUE = 1024 };
 
-static const char *const key_names[] = {"splits", "cluster", "stages", "band"};
+static const char *const key_names[] = {"splits", "cluster", "stages", "band", "queue", "balance"};
 
 static int *value_of(tlf_choice *choice, int key) {
-    int *values[] = {&choice->splits, &choice->cluster, &choice->stages, &choice->band};
+    int *values[] = {&choice->splits, &choice->cluster, &choice->stages,
+                     &choice->band,   &choice->queue,   &choice->balance};
     return values[key];
 }
 
@@ -54,9 +55,10 @@ tlf_status tlf_parse_choice(const char *text, const tlf_variants *own, const tlf
         char *end = NULL;
         long value = key >= 0 && at[length] == '=' ? strtol(at + length + 1, &end, 10) : 0;
         if (value < 1 || value > MAX_CHOICE_VALUE || (*end && *end != ','))
-            return TLF_INVALID("exec.variant has the choice \"%.99s\"; expected splits=N, "
-                               "cluster=N, stages=N or band=N, with N from 1 to %d",
-                               at, MAX_CHOICE_VALUE);
+            return TLF_INVALID(
+                "exec.variant has the choice \"%.99s\"; expected splits=N, "
+                "cluster=N, stages=N, band=N, queue=N or balance=N, with N from 1 to %d",
+                at, MAX_CHOICE_VALUE);
         *value_of(choice, key) = (int)value;
         at = end;
     }
@@ -69,6 +71,9 @@ tlf_status tlf_check_choices(tlf_choice request, unsigned offered) {
             return TLF_REFUSE("exec.variant has %s=%d, a choice that %s does not have",
                               key_names[key], *value_of(&request, key),
                               request.variant ? request.variant->name : "this call");
+    if (request.queue > TLF_ON || request.balance > TLF_ON)
+        return TLF_REFUSE(
+            "exec.variant has queue or balance over 2; expected 1 for off or 2 for on");
     return TLF_OK;
 }
 

@@ -12,9 +12,22 @@ typedef struct tlf_choice {
     int cluster; /* the thread blocks that share a load */
     int stages;  /* the depth of the ring */
     int band;    /* the tile order: how many tiles of one side are at work together */
+
+    /* These are 1 for off and 2 for on. */
+    int queue;   /* blocks draw their tiles from a counter, so that a busy SM holds up nothing */
+    int balance; /* a first pass shares out the work by the lengths that it finds on the device */
 } tlf_choice;
 
-enum { TLF_CHOICE_SPLITS = 1, TLF_CHOICE_CLUSTER = 2, TLF_CHOICE_STAGES = 4, TLF_CHOICE_BAND = 8 };
+enum { TLF_OFF = 1, TLF_ON = 2 };
+
+enum {
+    TLF_CHOICE_SPLITS = 1,
+    TLF_CHOICE_CLUSTER = 2,
+    TLF_CHOICE_STAGES = 4,
+    TLF_CHOICE_BAND = 8,
+    TLF_CHOICE_QUEUE = 16,
+    TLF_CHOICE_BALANCE = 32
+};
 
 /* Refuses, as unsupported, a request with a choice outside the set `offered`. */
 tlf_status tlf_check_choices(tlf_choice request, unsigned offered);

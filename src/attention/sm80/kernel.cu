@@ -7,6 +7,8 @@
 //
 // Shared memory: the ring | Q. A Q that is kept in registers passes through the ring's last stages.
 #include "attention/logits.cuh"
+#include "attention/schedule.cuh"
+#include "attention/sm80/layout.h"
 #include "attention/sm80/load.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -123,7 +125,6 @@ struct Attention {
         }
 
         DEVICE void absorb(int block, uint32_t stage, int clear_end) {
-            bool hides = block + KEYS > clear_end || (GENERAL && block < t.clear_first);
             float s[SLABS][KEYS / 2] = {};
             uint32_t weights[SLABS][KEYS / 4];
             multiply_keys(s, stage + across());
@@ -132,7 +133,8 @@ struct Attention {
                 // No block is negative, but ptxas cannot know. So it holds no registers for what
                 // follows from the rows, which only a few blocks need.
                 finish_logits<T, GENERAL>(
-                    p, [&] { return t; }, row_of(slab) + (block >> 31), block, hides, s[slab]);
+                    p, [&] { return t; }, row_of(slab) + (block >> 31), block, t.clear_first,
+                    clear_end, s[slab]);
                 softmax[slab].template absorb<T>(p, s[slab], weights[slab], o[slab], false);
             }
             multiply_values(weights, stage + V_AT + down());
@@ -145,7 +147,7 @@ struct Attention {
         }
 
         DEVICE void begin(const Loader &loader) {
-            load_queries<DIM, ROWS, THREADS>(p, t, shared_base() + Q_AT);
+            load_queries<DIM, ROWS, THREADS, GENERAL>(p, t, shared_base() + Q_AT);
             fill_ring(loader, 0, EARLY);
             if constexpr (HOLDS_Q) {
                 async_wait<EARLY>();
@@ -173,11 +175,11 @@ struct Attention {
                 ring[i] = shared_base() + i * STAGE_BYTES;
 #pragma unroll 1
             for (int i = 0; i < t.blocks; i++) {
-                int block = t.last_block - i * KEYS;
+                int block = Loader::block(p, t, i);
                 async_wait<AHEAD - 1>();
                 __syncthreads();
                 loader.load(p, t, i + AHEAD, ring[AHEAD]);
-                if (block < seen_end)
+                if (Keys<KEYS, GENERAL>::first_of(block) < seen_end)
                     absorb(block, ring[0], clear_end);
                 rotate(ring);
             }
@@ -190,7 +192,7 @@ struct Attention {
     };
 
     static DEVICE void run(const Params &p) {
-        Schedule<KEYS, GENERAL> schedule;
+        Schedule<GENERAL, false> schedule;
 #pragma unroll 1
         for (Tile t = {}; schedule.next(p, t);) {
             Warp(p, t).run();

@@ -6,10 +6,12 @@
 #pragma once
 
 #include "attention/epilogue.cuh"
+#include "attention/keys.cuh"
 #include "cuda/ptx/async.cuh"
 #include "cuda/swizzle.cuh"
 
-template <int DIM, int THREADS>
+// A plain kernel is given only dims that end in the second half of its tile.
+template <int DIM, int THREADS, bool GENERAL>
 struct RowCopier {
     static constexpr int PASS_ROWS = THREADS / 8;
 
@@ -18,26 +20,25 @@ struct RowCopier {
 
     // Copies this thread's part of row `row() + pass * PASS_ROWS`. `from` includes column().
     template <int ROWS>
-    static DEVICE void copy(const Params &p, uint32_t tile, int pass, const uint16_t *from,
-                            bool exists) {
+    static DEVICE void copy(int dim, uint32_t tile, int pass, const uint16_t *from, bool exists) {
         uint32_t to = tile + swizzled_piece(row(), threadIdx.x % 8) + pass * PASS_ROWS * 128;
 #pragma unroll
         for (int strip = 0; strip < DIM / 64; strip++) {
-            // A narrower kernel serves any dim that would end in the first half of a wide tile.
-            bool inside = strip < DIM / 128 || column() < p.dim - 64 * strip;
+            bool inside = (!GENERAL && strip < DIM / 128) || column() < dim - 64 * strip;
             copy_async(to + strip * ROWS * 128, from + 64 * strip, exists && inside);
         }
     }
 };
 
-template <int DIM, int ROWS, int THREADS>
+template <int DIM, int ROWS, int THREADS, bool GENERAL>
 DEVICE void load_queries(const Params &p, const Tile &t, uint32_t to) {
-    using Copier = RowCopier<DIM, THREADS>;
+    using Copier = RowCopier<DIM, THREADS, GENERAL>;
 #pragma unroll 2
     for (int pass = 0; pass < ROWS / Copier::PASS_ROWS; pass++) {
         RowPlace place(p, t, Copier::row() + pass * Copier::PASS_ROWS);
-        Copier::template copy<ROWS>(
-            p, to, pass, p.q.data + place.offset(t, p.q.strides) + Copier::column(), place.exists);
+        Copier::template copy<ROWS>(p.dim, to, pass,
+                                    p.q.data + place.offset(t, p.q.strides) + Copier::column(),
+                                    place.exists);
     }
     async_commit();
 }
@@ -45,7 +46,8 @@ DEVICE void load_queries(const Params &p, const Tile &t, uint32_t to) {
 // Walks a tile's blocks of K and V from the last to the first.
 template <int DIM, int KEYS, int THREADS, bool GENERAL>
 class KeyLoader {
-    using Copier = RowCopier<DIM, THREADS>;
+    using Copier = RowCopier<DIM, THREADS, GENERAL>;
+    using Source = Keys<KEYS, GENERAL>;
     static constexpr int PASS_ROWS = Copier::PASS_ROWS, PASSES = KEYS / PASS_ROWS;
     static_assert(KEYS % PASS_ROWS == 0, "whole passes");
 
@@ -53,15 +55,9 @@ class KeyLoader {
     // agree on these, so they cost no ordinary registers.
     const uint16_t *k, *v;
 
-    static DEVICE bool paged(const Params &p) { return GENERAL && p.batch.page_size; }
-
-    static DEVICE bool is_seen(const Tile &t, int key) {
-        return key < t.keys && (!GENERAL || key >= t.first_key);
-    }
-
     static DEVICE const uint16_t *start(const Params &p, const Tile &t, const tlf_row_source &x) {
         int64_t offset = tlf_quotient(t.head, p.group) * x.strides.head;
-        if (!paged(p))
+        if (!Source::paged(p))
             offset += t.sequence * x.strides.batch + t.k_start * x.strides.row;
         return x.data + offset;
     }
@@ -76,15 +72,16 @@ class KeyLoader {
 
     static DEVICE void copy(const Params &p, uint32_t stage, int pass, const uint16_t *key,
                             const uint16_t *value, bool exists) {
-        Copier::template copy<KEYS>(p, stage, pass, key, exists);
-        Copier::template copy<KEYS>(p, stage + 2 * KEYS * DIM, pass, value, exists);
+        Copier::template copy<KEYS>(p.dim, stage, pass, key, exists);
+        Copier::template copy<KEYS>(GENERAL ? p.v_dim : p.dim, stage + 2 * KEYS * DIM, pass, value,
+                                    exists);
     }
 
     DEVICE void load_rows(const Params &p, const Tile &t, int key, uint32_t stage) const {
         const uint16_t *k_row = k + offset_of(key, p.k), *v_row = v + offset_of(key, p.v);
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            copy(p, stage, pass, k_row, v_row, is_seen(t, key + pass * PASS_ROWS));
+            copy(p, stage, pass, k_row, v_row, Source::seen(t, key + pass * PASS_ROWS));
             k_row += PASS_ROWS * p.k.strides.row;
             v_row += PASS_ROWS * p.v.strides.row;
         }
@@ -92,31 +89,32 @@ class KeyLoader {
 
     // All the pages are looked up first, so that those reads overlap.
     DEVICE void load_pages(const Params &p, const Tile &t, int key, uint32_t stage) const {
-        int pages[PASSES], rows[PASSES];
+        typename Source::Place places[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++)
+            places[pass] = Source::in_pages(p, t, key + pass * PASS_ROWS);
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            int slot = min(key + pass * PASS_ROWS, t.keys - 1);
-            rows[pass] = tlf_take_digit(&slot, p.page_size);
-            pages[pass] = tlf_page_of(&p.batch, t.sequence, slot);
-        }
-#pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-            uint32_t page = pages[pass], row = rows[pass];
+            uint32_t page = places[pass].outer, row = places[pass].row;
             copy(p, stage, pass,
                  k + Copier::column() + page * p.k.strides.batch + row * p.k.strides.row,
                  v + Copier::column() + page * p.v.strides.batch + row * p.v.strides.row,
-                 pages[pass] >= 0 && is_seen(t, key + pass * PASS_ROWS));
+                 places[pass].outer >= 0);
         }
     }
 
   public:
     DEVICE KeyLoader(const Params &p, const Tile &t) : k(start(p, t, p.k)), v(start(p, t, p.v)) {}
 
+    static DEVICE int block(const Params &p, const Tile &t, int index) {
+        return Source::block(p, t.first + t.blocks - 1 - index);
+    }
+
     // Loads the tile's block number `index`, if it has one, as a group.
     DEVICE void load(const Params &p, const Tile &t, int index, uint32_t stage) const {
-        int key = t.last_block - index * KEYS + Copier::row();
         if (index < t.blocks && t.keys > 0) {
-            if (paged(p))
+            int key = Source::first_of(block(p, t, index)) + Copier::row();
+            if (Source::paged(p))
                 load_pages(p, t, key, stage);
             else
                 load_rows(p, t, key, stage);

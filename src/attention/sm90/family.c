@@ -1,5 +1,6 @@
 /* Attention on Hopper: its variants, their costs, and how they find q, k and v. */
-#include "attention/plan.h"
+#include "attention/sm90/layout.h"
+#include "attention/variants.h"
 
 TLF_DECLARE_IMAGES(attention_sm90);
 
@@ -8,10 +9,10 @@ static TLF_FITTED tlf_variant variants[] = {
     {"sm90_d" #dim "_q" #rows "_k" #keys "_" #kind,                                                \
      TLF_FAMILY_sm90,                                                                              \
      {rows, keys, dim, rows},                                                                      \
-     .features = TLF_ATTENTION_DIM_##dim | TLF_ATTENTION_##kind,                                   \
-     .choices = TLF_CHOICE_SPLITS,                                                                 \
+     .features = TLF_SERVES(DIM_##dim) | TLF_SERVES_##kind(rows, keys),                            \
+     .choices = TLF_CHOICES_##kind | TLF_CHOICE_QUEUE,                                             \
      .threads = 128 + 2 * (rows),                                                                  \
-     .shared_bytes = TLF_ATTENTION_SHARED_BYTES(dim, rows, keys, stages, q_stages),                \
+     .shared_bytes = TLF_ATTENTION_SHARED_BYTES(dim, dim, rows, keys, stages, q_stages),           \
      .blocks_per_sm = TLF_ATTENTION_BLOCKS_PER_SM(dim, rows),                                      \
      .cost = (cycles),                                                                             \
      TLF_16_BIT_KERNELS(attention_sm90, "attention_sm90_d" #dim "_q" #rows "_k" #keys "_" #kind)},
@@ -20,6 +21,10 @@ static TLF_FITTED tlf_variant variants[] = {
 
 TLF_COST(SHARED_SM_SLOWDOWN, 1.38);
 TLF_COST(BLOCK_BYTES_PER_CYCLE, 24);
+
+static int merge_bytes(const tlf_variant *v) {
+    return v->tile.rows == 64 ? 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->tile.depth) : 0;
+}
 
 static double slowdown(int64_t others) {
     return others > 0 ? SHARED_SM_SLOWDOWN : 1;
@@ -46,10 +51,12 @@ static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cu
                               tlf_attention_params *p) {
     /* A map cannot be empty. With no keys every load is out of range, so any memory will do. */
     bool has_keys = tlf_elements(&problem->k) > 0;
+    int keys = (int)tlf_gcd(p->block_keys.value, p->batch.page_size);
+    p->segment = keys % 16 ? 0 : keys;
     TLF_TRY(encode(scope, &problem->q, (int)p->pack.value, (int)p->tile_queries.value, &p->q_map));
-    TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, p->segment, &p->k_map));
-    return encode(scope, has_keys ? &problem->v : &problem->q, 1, p->segment, &p->v_map);
+    TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, keys, &p->k_map));
+    return encode(scope, has_keys ? &problem->v : &problem->q, 1, keys, &p->v_map);
 }
 
 const tlf_attention_family tlf_attention_sm90 = {
-    {variants, TLF_COUNT(variants)}, true, slowdown, pull, encode_maps};
+    {variants, TLF_COUNT(variants)}, merge_bytes, slowdown, pull, encode_maps};

@@ -68,11 +68,11 @@ DEVICE void copy_word(uint32_t to, const void *from, bool valid) {
                  : "memory");
 }
 
-// Arrives once this thread's copy_word() calls have landed.
-DEVICE void barrier_arrive_after_words(uint32_t barrier) {
+// Arrives once this thread's copy_word() and copy_async() calls have landed.
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void wait_for_words() {
+DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

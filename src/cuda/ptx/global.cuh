@@ -1,4 +1,4 @@
-// Stores to global memory.
+// Global memory: wide stores, prefetches and counters.
 #pragma once
 
 #include "cuda/ptx/thread.cuh"
@@ -9,4 +9,13 @@ DEVICE void store_global128_if(bool condition, void *to, uint4 v) {
                  "@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(to),
                  "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"((int)condition)
                  : "memory");
+}
+
+DEVICE void prefetch_to_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Gives a whole warp the counter's next number.
+DEVICE int draw_number(int32_t *counter) {
+    return warp_uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
 }

@@ -48,10 +48,11 @@ DEVICE bool elect_one() {
 }
 
 // The sum of `value` over this lane and those below it.
-DEVICE int warp_prefix_sum(int value) {
+template <class Number>
+DEVICE Number warp_prefix_sum(Number value) {
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
-        int below = __shfl_up_sync(ALL_LANES, value, step);
+        Number below = __shfl_up_sync(ALL_LANES, value, step);
         value += lane_index() >= step ? below : 0;
     }
     return value;

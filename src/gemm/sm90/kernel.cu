@@ -109,12 +109,12 @@ struct Gemm {
                 if (Format::IN_UNITS)
                     continue;
                 Weights::copy_raw_rest(p, t, t.step, words, half_at(ring.stage, 0));
-                barrier_arrive_after_words(ring.full());
+                barrier_arrive_after_copies(ring.full());
                 barrier_arrive_for_warp_if(true, ring.full());
             }
         }
         if (!Format::IN_UNITS)
-            wait_for_words();
+            wait_for_copies();
     }
 
     // A bf16 scale takes five instructions, which counts where there are few tokens to multiply.

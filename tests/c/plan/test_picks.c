@@ -120,7 +120,7 @@ TEST(a_long_reduction_with_few_outputs_is_split) {
     pick(gemm_call(TLF_BF16, TLF_NVFP4_PREPACKED_V1, 1, 256, 65536));
     CHECK(recorded.launches[0].grid.blocks >= 8);
     pick(attention_call(TLF_BF16, 1, 1, 65536, 4, 1, 128));
-    CHECK(recorded.launches[0].grid.blocks >= 32);
+    CHECK(recorded.launches[recorded.count > 2].grid.blocks >= 32);
 }
 
 int main(int argc, char **argv) {

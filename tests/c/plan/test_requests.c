@@ -52,8 +52,7 @@ TEST(attention_variants) {
             REFUSES(attention_call(TLF_F16, 1, 1, 1, 1, 1, v->tile.depth + 8), name, "",
                     "head dim");
         c.attention.mask = TENSOR(TLF_BOOL, 1, 1, 100, 3000);
-        force(HERE, c, name, "", v->features & TLF_ATTENTION_TRANSFORM ? TLF_OK : TLF_UNSUPPORTED,
-              name);
+        force(HERE, c, name, "", v->features & TLF_SERVES(MASK) ? TLF_OK : TLF_UNSUPPORTED, name);
     }
 }
 
@@ -182,6 +181,8 @@ TEST(workspaces) {
             continue;
         recorded.count = 0;
         call c = sample_call(e);
+        if (e == ATTENTION)
+            c.exec.variant = "sm90_d64_q64_k128_plain,splits=5";
         tlf_call_info info;
         SUCCEEDS(provide_workspace(&c, &info));
         size_t bytes = info.workspace_bytes;
@@ -194,7 +195,31 @@ TEST(workspaces) {
     }
 }
 
-RUN(CASE(attention_variants), CASE(nvfp4_variants), CASE(block_sparse_variants),
-    CASE(a_free_plan_refuses_variants_of_another_height),
+/* Programs may count on it: the first release asked for none on most of these. */
+TEST(attention_does_without_a_workspace) {
+    int spared = 0;
+    for (int i = 0; i < 2000; i++) {
+        start_on(TLF_CUDA);
+        (i % 2 ? make_up_portable_gpu : make_up_gpu)();
+        call c = random_attention(TLF_F16);
+        tlf_call_info info;
+        SUCCEEDS(provide_workspace(&c, &info));
+        if (!info.workspace_bytes || !tlf_elements(&c.attention.out))
+            continue;
+        c.exec.workspace_bytes = ONE_IN(2) ? 0 : info.workspace_bytes - 1;
+        recorded.count = 0;
+        if (tlf_present(&c.attention.key_block_counts)) {
+            FAILS(submit(&c), TLF_INVALID_ARGUMENT, "this call needs");
+            continue;
+        }
+        SUCCEEDS(submit(&c));
+        CHECK(recorded.count == 1);
+        spared++;
+    }
+    CHECK(spared > 100);
+}
+
+RUN(CASE(attention_does_without_a_workspace), CASE(attention_variants), CASE(nvfp4_variants),
+    CASE(block_sparse_variants), CASE(a_free_plan_refuses_variants_of_another_height),
     CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
     CASE(blocks_of_64_are_stacked_only_for_a_wide_b), CASE(workspaces))

@@ -166,6 +166,12 @@ static void add_options(tlf_attention_args *a) {
         a->sinks = TENSOR(TLF_F32, heads);
     if (ONE_IN(4))
         a->mask = TENSOR(TLF_BOOL, batch, 1, 1, 1);
+    if (ONE_IN(6)) {
+        a->key_block_indices = TENSOR(TLF_I32, 1, 1, 1, up_to(8));
+        a->key_block_counts = TENSOR(TLF_I32, 1, 1, 1);
+        a->query_block = ONE_OF(64, 128);
+        a->key_block = ONE_OF(64, 128);
+    }
     if (ONE_IN(3))
         a->kv_lengths = TENSOR(TLF_I32, batch);
     if (ONE_IN(3)) {

@@ -131,6 +131,12 @@ TEST(attention_args_layout) {
     FIELD(1056, tlf_tensor, cu_seqlens_k);
     FIELD(1152, int64_t, max_seqlen_q);
     FIELD(1160, int64_t, max_seqlen_k);
+    FIELD(1168, int32_t, zero_unused_rows);
+    FIELD(1172, int32_t, reserved);
+    FIELD(1176, tlf_tensor, key_block_indices);
+    FIELD(1272, tlf_tensor, key_block_counts);
+    FIELD(1368, int32_t, query_block);
+    FIELD(1372, int32_t, key_block);
 }
 
 TEST(attention_merge_args_layout) {

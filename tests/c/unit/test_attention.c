@@ -30,7 +30,10 @@ TEST(types_and_shapes) {
     INVALID("out has shape [2, 2, 4, 16]", A.out.shape[1] = 2);
     INVALID("lse has shape [2, 3, 4]", A.lse = TENSOR(TLF_F32, 2, 3, 4));
     INVALID("k has batch 1", A.k.shape[0] = A.v.shape[0] = 1);
-    INVALID("k has head dim 8", A.k.shape[3] = A.v.shape[3] = 8);
+    INVALID("k has head dim 8", A.k.shape[3] = 8);
+    INVALID("with v's head dim = [2, 3, 4, 8]", A.v.shape[3] = 8);
+    ACCEPTED(A.v.shape[3] = A.out.shape[3] = 8);
+    INVALID("reserved is 1", A.reserved = 1);
     INVALID("k has 3 heads", c = attention_call(TLF_F16, 2, 3, 5, 4, 3, 16));
     INVALID("k has 0 heads", A.k.shape[2] = A.v.shape[2] = 0);
     ACCEPTED(A.lse = (tlf_tensor){0});
@@ -50,6 +53,24 @@ TEST(layouts_that_no_kernel_reads) {
     UNSUPPORTED("out is at", A.out = padded(A.out, 1));
     UNSUPPORTED("k.shape[1] is 1073741825", A.k.shape[1] = HUGE_SIZE, A.k.strides[1] = 0,
                 A.v = A.k);
+}
+
+TEST(key_blocks) {
+    call good = attention_call(TLF_F16, 2, 130, 5, 4, 2, 16);
+    good.attention.key_block_indices = TENSOR(TLF_I32, 2, 4, 2, 3);
+    good.attention.key_block_counts = TENSOR(TLF_I32, 2, 4, 2);
+    ACCEPTED();
+    ACCEPTED(A.key_block_indices.shape[1] = A.key_block_counts.shape[1] = 2);
+    ACCEPTED(A.key_block_indices.shape[3] = 0, A.key_block = 64);
+    INVALID("key_block_counts is absent", A.key_block_counts = (tlf_tensor){0});
+    INVALID("key_block_indices is absent", c = dense(), A.key_block = 64);
+    INVALID("key_block_indices is int64", A.key_block_indices = TENSOR(TLF_I64, 2, 4, 2, 3));
+    INVALID("key_block_counts has shape [1, 4, 2]", A.key_block_counts.shape[0] = 1);
+    INVALID("shape[1] is 3", A.key_block_indices.shape[1] = A.key_block_counts.shape[1] = 3);
+    INVALID("shape[2] is 2; expected 1 or query blocks = 3", A.query_block = 64);
+    UNSUPPORTED("key_block is 32", A.key_block = 32);
+    INVALID("query_block is -1", A.query_block = -1);
+    INVALID("overlaps key_block_counts", A.key_block_counts.data = A.out.data);
 }
 
 TEST(options) {
@@ -141,5 +162,5 @@ TEST(merge) {
     ACCEPTED(M.lse = (tlf_tensor){0});
 }
 
-RUN(CASE(types_and_shapes), CASE(layouts_that_no_kernel_reads), CASE(options), CASE(pages),
-    CASE(packed_sequences), CASE(overlaps), CASE(merge))
+RUN(CASE(types_and_shapes), CASE(layouts_that_no_kernel_reads), CASE(key_blocks), CASE(options),
+    CASE(pages), CASE(packed_sequences), CASE(overlaps), CASE(merge))

@@ -1,0 +1,111 @@
+#include "attention/cost.h"
+
+#include <math.h>
+
+TLF_COST(TILE_CYCLES, 2000);         /* a tile's first block and epilogue cost extra */
+TLF_COST(MERGE_CYCLES, 400);         /* on chip, per 64 dims */
+TLF_COST(MERGE_CYCLES_PER_WARP, 65); /* for each that sends its rows */
+TLF_COST(JOIN_CYCLES, 3800);
+TLF_COST(JOIN_CYCLES_PER_SPLIT, 60);
+TLF_COST(QUEUE_CYCLES, 2300);   /* the pass that zeroes the counter, and the first draw */
+TLF_COST(BALANCE_CYCLES, 3000); /* more, for one that also reads the lengths */
+TLF_COST(DRAM_BYTES_PER_CYCLE, 1700);
+TLF_COST(CROWDED_DRAM_SLOWDOWN, 1.06); /* with several blocks loading on one SM */
+
+/* Blocks that stay for several fixed units fall far behind if another kernel holds an SM, or if a
+ * mask makes the units unequal. */
+static const double FIXED_ORDER_HANDICAP = 1.03, MASKED_FIXED_ORDER_HANDICAP = 1.25;
+
+enum { SHORT_KEYS = 1024, USUAL_KEYS = 8192 };
+
+typedef struct model {
+    const tlf_attention_shape *shape;
+    const tlf_gpu *gpu;
+    const tlf_attention_plan *plan;
+} model;
+
+/* The cycles per block of keys while `running` thread blocks are at work on such sequences. */
+static double block_cycles(model m, tlf_sequences kind, int64_t running) {
+    const tlf_attention_shape *s = m.shape;
+    const tlf_variant *v = m.plan->choice.variant;
+    const tlf_attention_family *family = tlf_attention_family_of(v);
+    int64_t others = tlf_ceil_div(running, m.plan->sms) - 1, pack = m.plan->pack;
+    int64_t sharers =
+        tlf_ceil_div(kind.queries, v->tile.rows / pack) * (s->heads / s->kv_heads / pack);
+    double bytes = 2.0 * v->tile.columns * (s->dim + s->v_dim) / (double)sharers;
+    double pull = family->pull() * (s->dim + s->v_dim) / (2 * v->tile.depth); /* less the padding */
+    double readers = (double)running * (others > 0 ? CROWDED_DRAM_SLOWDOWN : 1);
+    return fmax(v->cost * family->slowdown(others),
+                bytes * fmax(1 / pull, readers / (DRAM_BYTES_PER_CYCLE * m.gpu->memory_speed)));
+}
+
+static double tile_cycles(model m, tlf_sequences kind) {
+    int64_t warps = tlf_ceil_div(tlf_min(kind.queries * m.plan->pack, 64), 16);
+    double merge = MERGE_CYCLES + MERGE_CYCLES_PER_WARP * (double)(m.plan->cluster * warps);
+    return TILE_CYCLES +
+           (m.plan->cluster > 1 ? merge * m.plan->choice.variant->tile.depth / 64 : 0);
+}
+
+static double kind_cycles(model m, tlf_sequences kind) {
+    const tlf_attention_plan *plan = m.plan;
+    if (!kind.count)
+        return 0;
+    double first = 0, last = 0, each = tile_cycles(m, kind);
+    tlf_attention_blocks(m.shape, plan, kind, &first, &last);
+    int64_t splits = plan->choice.splits, workers = plan->workers;
+    int64_t tiles = tlf_ceil_div(kind.queries, plan->choice.variant->tile.rows / plan->pack);
+    int64_t units =
+        kind.count * (m.shape->heads / plan->pack) * splits * tlf_ceil_div(tiles, 1 + plan->paired);
+    double longest = ceil(fmax(first, last) / (double)splits),
+           shortest = ceil(fmin(first, last) / (double)splits);
+    double step = block_cycles(m, kind, workers);
+    double even = (double)units * ((longest + shortest) / 2 * step + each) / (double)workers;
+    if (plan->choice.balance == TLF_ON)
+        return even;
+    /* Short tiles fill the gaps between long ones. */
+    if (plan->choice.queue == TLF_ON && 2 * shortest < longest && units > workers)
+        return fmax(even + shortest * step, longest * step + each);
+    double blocks = plan->paired && tiles > 1 ? longest + shortest : longest;
+    int64_t waves = units / workers, rest = units % workers;
+    return blocks * ((double)waves * step + (rest ? block_cycles(m, kind, rest) : 0)) +
+           (double)tlf_ceil_div(units, workers) * (plan->paired && tiles > 1 ? 2 : 1) * each;
+}
+
+/* With `most` keys in one sequence, and `usual` in the others. */
+static double batch_cycles(model m, int64_t usual, int64_t most) {
+    const tlf_attention_plan *plan = m.plan;
+    tlf_sequences kinds[2];
+    tlf_attention_guess(m.shape, kinds);
+    double cycles = 0;
+    for (int i = 0; i < 2; i++) {
+        kinds[i].keys = tlf_min(tlf_max(usual, kinds[i].queries), m.shape->keys);
+        cycles += kind_cycles(m, kinds[i]);
+    }
+    tlf_sequences one = kinds[kinds[1].count > 0],
+                  longer = {1, one.queries, tlf_max(most, one.keys)};
+    one.count = 1;
+    cycles += kind_cycles(m, longer) - kind_cycles(m, one);
+
+    if (plan->choice.queue == TLF_OFF && plan->choice.balance != TLF_ON &&
+        plan->units > plan->blocks)
+        cycles *= m.shape->list_group ? MASKED_FIXED_ORDER_HANDICAP : FIXED_ORDER_HANDICAP;
+    if (plan->choice.queue == TLF_ON || plan->choice.balance == TLF_ON)
+        cycles += QUEUE_CYCLES;
+    if (plan->choice.balance == TLF_ON)
+        return cycles + BALANCE_CYCLES + TILE_CYCLES + JOIN_CYCLES;
+    if (plan->partial_rows)
+        cycles += JOIN_CYCLES + JOIN_CYCLES_PER_SPLIT * plan->choice.splits +
+                  8.0 * (double)plan->partial_rows * m.shape->v_dim / DRAM_BYTES_PER_CYCLE;
+    return cycles;
+}
+
+double tlf_attention_cycles(const tlf_attention_shape *s, const tlf_gpu *gpu,
+                            const tlf_attention_plan *plan) {
+    model m = {s, gpu, plan};
+    if (!plan->units)
+        return (double)plan->workspace_bytes;
+    if (!s->ragged)
+        return batch_cycles(m, s->keys, 0);
+    return cbrt(batch_cycles(m, SHORT_KEYS, 0) * batch_cycles(m, SHORT_KEYS, s->keys) *
+                batch_cycles(m, USUAL_KEYS, 0));
+}

@@ -1,0 +1,62 @@
+// A variant's shape, its map of shared memory, and the tiles that its warps pass along.
+//
+// Shared memory: Q | K ring | V ring | tiles and barriers | inboxes, when splits merge on chip.
+// Q, K and V are stored as strips of 64 columns with the 128-byte swizzle.
+#pragma once
+
+#include "attention/keys.cuh"
+#include "attention/sm90/layout.h"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/ring.cuh"
+
+template <int DIM_, int V_DIM_, int ROWS_, int KEYS_, int STAGES_, int Q_STAGES_, bool GENERAL_>
+struct Shape {
+    static constexpr int DIM = DIM_, V_DIM = V_DIM_, ROWS = ROWS_, KEYS = KEYS_;
+    static constexpr int STAGES = STAGES_, Q_STAGES = Q_STAGES_, CONSUMERS = ROWS / 64;
+    static constexpr bool GENERAL = GENERAL_;
+    static_assert(DIM % 64 == 0 && V_DIM % 64 == 0 && ROWS % 64 == 0 && KEYS % 16 == 0,
+                  "whole strips and wgmmas");
+    using Source = Keys<KEYS, GENERAL>;
+
+    static constexpr int Q_STRIP = ROWS * 128, Q_BYTES = DIM / 64 * Q_STRIP;
+    static constexpr int KV_STRIP = KEYS * 128;
+    static constexpr int K_BYTES = DIM / 64 * KV_STRIP, V_BYTES = V_DIM / 64 * KV_STRIP;
+    static constexpr int K_AT = Q_STAGES * Q_BYTES, V_AT = K_AT + STAGES * K_BYTES;
+
+    // Tile n is published once Q of n - 2 is on its way. That took the place of the Q of
+    // n - 2 - Q_STAGES, before whose release only the tile ahead of it may lack its epilogue.
+    static constexpr int TILES_AT = V_AT + STAGES * V_BYTES, TILE_SLOTS = 8;
+    static_assert(TILE_SLOTS >= Q_STAGES + 4, "a published tile lasts until its epilogue");
+    static constexpr int TILE_RING_AT = TILES_AT + TILE_SLOTS * sizeof(Tile);
+    static constexpr int Q_RING_AT = TILE_RING_AT + Ring<1>::BYTES;
+    static constexpr int K_RING_AT = Q_RING_AT + Ring<Q_STAGES>::BYTES;
+    static constexpr int V_RING_AT = K_RING_AT + Ring<STAGES>::BYTES;
+    static constexpr int INBOX_BARRIERS_AT = V_RING_AT + Ring<STAGES>::BYTES;
+    static constexpr int INBOXES_AT = TILES_AT + TLF_ATTENTION_CONTROL_BYTES;
+    static_assert(INBOX_BARRIERS_AT + 4 * 8 <= INBOXES_AT, "the control words fit");
+
+    // Pages that are too small for TMA are copied by every lane of a warp.
+    static DEVICE bool gathers(const Params &p) { return GENERAL && !p.segment; }
+
+    static DEVICE uint32_t tile_slot(int count) {
+        return shared_base() + TILES_AT + (unsigned)count % TILE_SLOTS * sizeof(Tile);
+    }
+
+    static DEVICE void publish(int count, const Tile &t) {
+        auto store = [&](int i, unsigned x, unsigned y, unsigned z, unsigned w) {
+            store_shared128(tile_slot(count) + 16 * i, {x, y, z, w});
+        };
+        store(0, t.blocks, t.first, t.clear_first, t.clear_end);
+        store(1, t.position, t.keys, t.query, t.queries);
+        store(2, t.sequence, t.head, t.q_start, t.split);
+        store(3, t.slot, t.k_start, t.first_key, t.streams);
+    }
+
+    // Consumers read a tile again wherever they need it, and so keep little of it in registers.
+    static DEVICE Tile published(int count) {
+        uint4 a = load_shared128(tile_slot(count)), b = load_shared128(tile_slot(count) + 16),
+              c = load_shared128(tile_slot(count) + 32), d = load_shared128(tile_slot(count) + 48);
+        return {(int)a.x, (int)a.y, (int)a.z, (int)a.w, (int)b.x, (int)b.y, (int)b.z, (int)b.w,
+                (int)c.x, (int)c.y, (int)c.z, (int)c.w, (int)d.x, (int)d.y, (int)d.z, (int)d.w};
+    }
+};
