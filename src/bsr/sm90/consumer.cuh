@@ -18,12 +18,16 @@ struct Stages : Ring<S::STAGES> {
         : Ring<S::STAGES>(S::ring()), signals(lane_index() >> p.cluster_log2 == 0),
           remote_empty(in_block(signals ? lane_index() : 0, this->empty())) {}
 
+    // The fence costs a stack's short steps up to 10%, so under the one compiler that was checked
+    // they release to their own block only. Its code has used all that the warp read by then.
     DEVICE void release_if(bool condition, uint32_t stage) const {
-        if (S::STACK > 1)
+        constexpr bool FENCES = S::STACK == 1 || !TLF_CHECKED_COMPILER;
+        if (FENCES && S::STACK > 1)
             fence_async_proxy(); // B was read with ordinary loads
         __syncwarp();
-        release_shared_to_cluster();
-        barrier_arrive_remote_if(condition && signals, remote_empty + 16 * stage);
+        if (FENCES)
+            release_shared_to_cluster();
+        barrier_arrive_remote_if<FENCES>(condition && signals, remote_empty + 16 * stage);
     }
 };
 

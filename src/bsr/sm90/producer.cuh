@@ -86,9 +86,11 @@ DEVICE void load_step(const tlf_bsr_params &p, const tlf_bsr_step &step, int col
     uint32_t a_bytes = (S::STACK > 1 ? __popcll(step.mask) : SLICES) * S::PIECE_BYTES;
     ring.wait_for_room();
     if (elect_one()) {
-        if constexpr (S::STACK > 1)
+        if constexpr (S::STACK > 1) {
+            fence_async_proxy(); // the consumers read B with ordinary loads
             store_shared128(S::header_at(ring.stage),
                             {(uint32_t)step.mask, (uint32_t)(step.mask >> 32), ring.at, 0});
+        }
         barrier_expect(ring.full(), a_bytes + S::B_BYTES);
         load_pieces<S>(p, step.first_piece, a_bytes, S::a_at(0) + ring.at, ring.full());
 #pragma unroll

@@ -43,6 +43,9 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
+// The nvcc whose machine code was read where a kernel orders less than PTX asks.
+#define TLF_CHECKED_COMPILER (__CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0)
+
 // PTX 8.6 can order shared memory alone. The older forms also flush or invalidate L1.
 #define TLF_ORDERS_SHARED_ALONE (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208)
 

@@ -36,19 +36,22 @@ DEVICE uint32_t in_block(int rank, uint32_t address) {
     return remote;
 }
 
-#if TLF_ORDERS_SHARED_ALONE
-#define TLF_RELAXED_ARRIVAL ".relaxed"
-#else
-#define TLF_RELAXED_ARRIVAL ".release"
-#endif
+#define TLF_REMOTE_ARRIVAL(order)                                                                  \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n"                                       \
+                 "@p mbarrier.arrive" order                                                        \
+                 ".shared::cluster.b64 _, [%0];\n}" ::"r"(remote_barrier),                         \
+                 "r"((int)condition)                                                               \
+                 : "memory")
 
-// It orders nothing without release_shared_to_cluster().
+// Unless it is RELEASED by release_shared_to_cluster(), it releases to this block only.
+template <bool RELEASED>
 DEVICE void barrier_arrive_remote_if(bool condition, uint32_t remote_barrier) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n"
-                 "@p mbarrier.arrive" TLF_RELAXED_ARRIVAL
-                 ".cluster.shared::cluster.b64 _, [%0];\n}" ::"r"(remote_barrier),
-                 "r"((int)condition)
-                 : "memory");
+    if constexpr (!RELEASED)
+        TLF_REMOTE_ARRIVAL(".release.cta");
+    else if constexpr (TLF_ORDERS_SHARED_ALONE)
+        TLF_REMOTE_ARRIVAL(".relaxed.cluster");
+    else
+        TLF_REMOTE_ARRIVAL(".release.cluster");
 }
 
 // Stores 16 bytes in another block, and counts them on a barrier there as the copy engine would.
