@@ -67,8 +67,8 @@ struct Fair {
     DEVICE bool cuts(const Params &p, const Load &load) const {
         if (load.light || !p.most_cuts)
             return p.most_cuts;
-        float tile = load.longest + TILE_OVERHEAD;
         bool equal = 4 * load.shortest >= 3 * load.longest;
+        float tile = equal ? __fdividef(load.blocks(), load.tiles) : load.longest + TILE_OVERHEAD;
         float time = equal ? ceilf(__fdividef(heavy, tile)) * tile : tile;
         return time > all * (equal ? 1.125f : 1.5f) + CUT_COST;
     }
