@@ -16,7 +16,8 @@ endif()
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tilefish)
 
-add_library(tilefish_native MODULE native/call.c native/module.c)
+file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
+add_library(tilefish_native MODULE ${native_sources})
 target_compile_definitions(tilefish_native PRIVATE Py_LIMITED_API=0x030A0000)
 target_include_directories(tilefish_native SYSTEM PRIVATE ${TILEFISH_DLPACK_INCLUDE})
 target_link_libraries(tilefish_native PRIVATE tilefish Python::Module)

@@ -4,8 +4,9 @@
  * rare (copies, workspace, errors, a PyTorch without that API) is left to tilefish._torch. */
 #include "call.h"
 
-#include <dlpack/dlpack.h>
 #include <stdio.h>
+
+#include "types.h"
 
 static struct {
     PyObject *hooks;
@@ -72,19 +73,20 @@ static bool keep(PyObject **list, PyObject *object) {
     return kept;
 }
 
-bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected) {
-    *c = (call){0};
-    if (!torch.hooks) {
+call call_begin(void) {
+    call c = {.failed = !torch.hooks};
+    if (c.failed)
         PyErr_SetString(PyExc_RuntimeError, "setup() has not been called");
-        return false;
-    }
-    if (given != expected) {
-        PyErr_Format(PyExc_TypeError, "got %zd arguments; expected %zd", given, expected);
-        return false;
-    }
-    c->forward_gradients =
-        integer_result(c, PyObject_GetAttr(torch.forward_ad, torch.current_level)) >= 0;
-    return !c->failed;
+    else
+        c.forward_gradients =
+            integer_result(&c, PyObject_GetAttr(torch.forward_ad, torch.current_level)) >= 0;
+    return c;
+}
+
+void *call_memory(call *c, size_t bytes) {
+    PyObject *memory = c->failed ? NULL : PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    c->failed = !keep(&c->held, memory);
+    return c->failed ? NULL : PyByteArray_AsString(memory);
 }
 
 static bool needs_no_gradient(const call *c, PyObject *tensor, const char *name) {
@@ -138,6 +140,15 @@ bool read_flag(call *c, PyObject *object) {
     return value > 0;
 }
 
+const char *read_text(call *c, PyObject *object, const char *name) {
+    if (c->failed || object == Py_None)
+        return NULL;
+    const char *text = PyUnicode_AsUTF8AndSize(object, NULL);
+    if (!text)
+        wrong_type(c, object, name, "a string or None");
+    return text;
+}
+
 /* ---------------------------------------------------------------------------------- Tensors */
 
 typedef struct located {
@@ -147,23 +158,11 @@ typedef struct located {
 } located;
 
 static tlf_dtype dtype_from_dlpack(DLDataType type) {
-    static const struct {
-        uint8_t code, bits;
-    } types[] = {
-        [TLF_F16] = {kDLFloat, 16}, [TLF_BF16] = {kDLBfloat, 16}, [TLF_F32] = {kDLFloat, 32},
-        [TLF_I32] = {kDLInt, 32},   [TLF_I64] = {kDLInt, 64},     [TLF_BOOL] = {kDLBool, 8},
-        [TLF_U8] = {kDLUInt, 8},
-    };
-    for (int i = TLF_F16; i <= TLF_U8; i++)
-        if (type.code == types[i].code && type.bits == types[i].bits && type.lanes == 1)
+    for (int i = 0; i < ELEMENT_TYPES; i++)
+        if (type.code == element_types[i].code && type.bits == element_types[i].bits &&
+            type.lanes == 1)
             return (tlf_dtype)i;
     return TLF_NONE;
-}
-
-static int element_bytes(int32_t dtype) {
-    static const int bytes[] = {[TLF_F16] = 2, [TLF_BF16] = 2, [TLF_F32] = 4, [TLF_I32] = 4,
-                                [TLF_I64] = 8, [TLF_BOOL] = 1, [TLF_U8] = 1};
-    return bytes[dtype];
 }
 
 /* Raises nothing: view_through_python() explains what is wrong with a tensor that this refuses. */
@@ -245,7 +244,7 @@ static bool has_layout(const tlf_tensor *t, int needs) {
     if (needs & ALIGNED && (uintptr_t)t->data % 16)
         return false;
     for (int i = 0; i < last; i++) {
-        if (needs & ALIGNED && t->strides[i] * element_bytes(t->dtype) % 16)
+        if (needs & ALIGNED && t->strides[i] * (element_types[t->dtype].bits / 8) % 16)
             return false;
         if (needs & CONTIGUOUS && t->strides[i] != t->strides[i + 1] * t->shape[i + 1])
             return false;
@@ -326,19 +325,14 @@ static void *current_stream(call *c) {
     return stream;
 }
 
-tlf_exec read_exec(call *c, PyObject *variant) {
-    tlf_exec exec = {.backend = c->backend, .device = c->device};
-    if (!c->failed && variant != Py_None &&
-        !(exec.variant = PyUnicode_AsUTF8AndSize(variant, NULL)))
-        wrong_type(c, variant, "variant", "a string or None");
-    if (c->failed)
-        return exec;
+static void place_exec(call *c, tlf_exec *exec) {
+    exec->backend = c->backend;
+    exec->device = c->device;
     if (c->backend == TLF_CUDA)
-        exec.stream = current_stream(c);
+        exec->stream = current_stream(c);
     else
-        exec.threads =
+        exec->threads =
             (int32_t)integer_result(c, PyObject_CallMethod(torch.hooks, "cpu_threads", NULL));
-    return exec;
 }
 
 /* Even a launch may wait: for room in its stream, or for the driver to load or compile a kernel. */
@@ -381,6 +375,8 @@ static bool run_with_workspace(call *c, const entry *op, const void *args, tlf_e
 }
 
 PyObject *call_run(call *c, const entry *op, const void *args, tlf_exec *exec) {
+    if (!c->failed)
+        place_exec(c, exec);
     bool ok = !c->failed && run_with_workspace(c, op, args, exec);
     if (ok && c->staged)
         ok = succeeded(PyObject_CallMethod(torch.hooks, "write_back", "(O)", c->staged));

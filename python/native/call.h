@@ -17,7 +17,7 @@ typedef struct call {
     const char *placed_by;  /* the argument that fixed the device; NULL until one has */
     int32_t backend;
     int32_t device;
-    PyObject *held;   /* list of temporary tensors, or NULL */
+    PyObject *held;   /* list of temporary tensors and memory, or NULL */
     PyObject *staged; /* list of (output, the copy that is written in its place), or NULL */
 } call;
 
@@ -36,8 +36,11 @@ enum {
 /* Takes the module tilefish._torch, and DLPack's exchange capsule or None. */
 bool call_setup(PyObject *hooks, PyObject *exchange);
 
-/* False, with an exception set and nothing to end, unless `given` is `expected`. */
-bool call_begin(call *c, Py_ssize_t given, Py_ssize_t expected);
+/* Every call that begins is ended by call_run(), even after a failure. */
+call call_begin(void);
+
+/* Memory that lasts until the call ends, for what its struct points to; NULL after a failure. */
+void *call_memory(call *c, size_t bytes);
 
 /* Makes the call run on a plan's device, which its tensors must then share. */
 void call_place(call *c, const char *name, int32_t backend, int32_t device);
@@ -46,19 +49,22 @@ tlf_tensor read_tensor(call *c, PyObject *object, const char *name, int needs);
 int64_t read_integer(call *c, PyObject *object, const char *name);
 float read_float(call *c, PyObject *object, const char *name);
 bool read_flag(call *c, PyObject *object);
-
-/* Read after every tensor, since they decide the device. */
-tlf_exec read_exec(call *c, PyObject *variant);
+const char *read_text(call *c, PyObject *object, const char *name); /* None is NULL */
 
 typedef struct entry {
     tlf_status (*run)(const void *args);
     tlf_status (*query)(const void *args, tlf_call_info *info); /* NULL: needs no workspace */
 } entry;
 
-/* Runs `op` on `args`, of which `exec` is a field, and ends the call. Returns None or NULL. */
+/* Runs `op` on `args` where its tensors are, and ends the call. `exec` is the field of `args` that
+ * says where. Returns None or NULL. */
 PyObject *call_run(call *c, const entry *op, const void *args, tlf_exec *exec);
 
 /* Raises the exception for a failed status, and returns NULL. */
 PyObject *raise_status(tlf_status status, const char *message);
+
+/* The PyMethodDef of a function that takes an array of positional arguments. */
+#define FAST_METHOD(name)                                                                          \
+    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
 
 #endif

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _native, _ops
-from ._ops import tracing
+from . import _native
+from ._ops import calls, tracing
 from ._torch import HALF_TYPES, overwritten, require
 
 
@@ -90,7 +90,7 @@ def attention(
     """
     out = _output("q", q, out)
     lse = _new_lse(q) if return_lse else None
-    (_ops.attention if tracing() else _native.attention)(
+    calls().attention(
         q, k, v, out, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         None, None, 0, 0, variant,
     )  # fmt: skip
@@ -142,7 +142,7 @@ def attention_varlen(
     """
     out = _output("q", q, out)
     lse = _new_lse(q) if return_lse else None
-    (_ops.attention if tracing() else _native.attention)(
+    calls().attention(
         q, k, v, out, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         require("cu_seqlens_q", cu_seqlens_q, Tensor), cu_seqlens_k,
         max_seqlen_q, 0 if cu_seqlens_k is None else max_seqlen_k, variant,
@@ -165,8 +165,7 @@ def merge_attention(
         )
     out = _output("outs[0]", outs[0], out)
     lse = _output("lses[0]", lses[0], None)
-    merge = _ops.attention_merge if tracing() else _native.attention_merge
-    merge(outs, lses, out, lse, variant)
+    calls().attention_merge(outs, lses, out, lse, variant)
     return out, lse
 
 
@@ -193,7 +192,7 @@ def scaled_dot_product_attention(
         try:
             if enable_gqa or query.size(1) == key.size(1):
                 out = torch.empty_like(query)
-                _native.sdpa(query, key, value, out, is_causal, scale, None, variant)
+                _native.sdpa(query, key, value, out, is_causal, scale, None, variant, False)
                 return out
         except (AttributeError, IndexError, TypeError, ValueError, NotImplementedError):
             pass
@@ -225,9 +224,7 @@ def scaled_dot_product_attention(
             attn_mask = _four_dims(attn_mask, (*batch[:-1], attn_mask.shape[-3]))
 
     out = torch.empty_like(query)
-    (_ops.sdpa if tracing() else _native.sdpa)(
-        query, key, value, out, is_causal, scale, attn_mask, variant
-    )
+    calls().sdpa(query, key, value, out, is_causal, scale, attn_mask, variant, False)
     return out if batch is None else out.reshape(*batch, *out.shape[-2:])
 
 

@@ -94,7 +94,9 @@ class BlockSparse(_PlanOwner):
         self._device = values.device
         self._row_offsets = offsets.clone()
         self._col_indices = columns.clone()
-        self._plan = _native.bsr_create(*shape, offsets, columns, values, merge, typical_n, variant)
+        self._plan = _native.bsr_create(
+            *shape, offsets, columns, values, not merge, typical_n, variant
+        )
         self._handle = _ops.new_handle(self)
         self._products: weakref.WeakKeyDictionary[BlockSparse, dict[str | None, _Product]]
         self._products = weakref.WeakKeyDictionary()
@@ -222,12 +224,6 @@ class BlockSparse(_PlanOwner):
         )
 
 
-@_ops._operator("bsr_product_matmul", "SymInt a, SymInt b, Tensor(a!) out")
-def _traced_product(a: int, b: int, out: Tensor, variant: str | None, /) -> None:
-    product = _ops.matrix_of("a", a)._product(_ops.matrix_of("b", b), variant)
-    _native.bsr_product_matmul(product, out, None)
-
-
 def bsr_matmul(
     a: BlockSparse,
     b: Tensor | BlockSparse,
@@ -246,7 +242,7 @@ def bsr_matmul(
     if isinstance(b, BlockSparse):
         out = product_output(out, out_dtype, (a._shape[0], b._shape[1]), a._dtype, a._device)
         if _ops.tracing():
-            _traced_product(a._handle, b._handle, out, variant)
+            torch.ops.tilefish.bsr_product_matmul(a._handle, b._handle, out, variant)
         else:
             _native.bsr_product_matmul(a._product(b, variant), out, None)
         return out
@@ -254,7 +250,7 @@ def bsr_matmul(
         raise ValueError(f"b has shape {list(b.shape)}; expected [{a.shape[1]}, N]")
     out = product_output(out, out_dtype, (a._shape[0], b.shape[1]), a._dtype, a._device)
     if _ops.tracing():
-        _ops.bsr_matmul(a._handle, b, out, variant)
+        torch.ops.tilefish.bsr_matmul(a._handle, b, out, variant)
     else:
         _native.bsr_matmul(a._plan, b, out, variant)
     return out

@@ -8,12 +8,14 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _native, _ops
-from ._ops import tracing
+from . import _native
+from ._ops import calls
 from ._torch import choose, require
 
 GlobalScale: TypeAlias = float | Sequence[float] | Tensor
 ScaleLayout: TypeAlias = Literal["plain", "blocked"]
+# A matrix as a call takes it: data, scales, global scales, global scale, and (layout, rows, K).
+Operand: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None, float, tuple[int, ...]]
 
 # tlf_nvfp4_layout. Stored matrices hold these numbers, which never change.
 _PLAIN, _BLOCKED, _PREPACKED = 0, 1, 2
@@ -149,12 +151,15 @@ class NVFP4:
         scales = data.new_empty(scale_shape) if scale_shape else None
         return cls.__new__(cls)._assign(layout, shape, data, scales, global_scale)
 
-    def _operand(self) -> "_native._Nvfp4":
+    def _operand(self) -> Operand:
         data, scales, shape = self._data, self._scales, self._shape
         if len(shape) > 3:
             data = one_batch_dim(data, len(shape) - 2)
             scales = None if scales is None else one_batch_dim(scales, len(shape) - 2)
-        return data, scales, self._global_scale, self._layout, shape[-2], shape[-1]
+        scale, facts = self._global_scale, (self._layout, shape[-2], shape[-1])
+        if isinstance(scale, float):
+            return data, scales, None, scale, facts
+        return data, scales, scale, 1.0, facts
 
     @property
     def shape(self) -> torch.Size:
@@ -193,7 +198,7 @@ class NVFP4:
     def _repack(self, layout: int, variant: str | None) -> "NVFP4":
         result = self._empty(layout, self._shape, self._device, self._global_scale)
         x, out = self._operand(), result._operand()
-        _native.nvfp4_repack((*x[:2], 1.0, *x[3:]), (*out[:2], 1.0, *out[3:]), variant)
+        _native.nvfp4_repack(*x[:2], None, 1.0, x[4], *out[:2], None, 1.0, out[4], variant)
         return result
 
     def prepack(self, *, variant: str | None = None) -> "NVFP4":
@@ -209,8 +214,7 @@ class NVFP4:
     ) -> Tensor:
         """e2m1 * (block scale * global scale) in fp32, rounded to fp16, bf16 or fp32."""
         out = torch.empty(self._shape, dtype=dtype, device=self._device)
-        decode = _ops.nvfp4_dequantize if tracing() else _native.nvfp4_dequantize
-        decode(self._operand(), one_batch_dim(out, out.dim() - 2), variant)
+        calls().nvfp4_dequantize(*self._operand(), one_batch_dim(out, out.dim() - 2), variant)
         return out
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "NVFP4":
@@ -303,6 +307,7 @@ def quantize_nvfp4(
         scale = _checked_global_scale(global_scale, batch, x.device)
     result = NVFP4._empty(layout, x.shape, x.device, scale)
     x = one_batch_dim(x, len(batch))
-    encode = _ops.nvfp4_quantize if tracing() else _native.nvfp4_quantize
-    encode(x, result._operand(), global_scale is None, variant)
+    data, scales, tensor, number, facts = result._operand()
+    found, given = (tensor, None) if global_scale is None else (None, tensor)
+    calls().nvfp4_quantize(x, data, scales, found, given, number, facts, variant)
     return result

@@ -6,9 +6,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _native, _ops
 from ._nvfp4 import NVFP4, one_batch_dim
-from ._ops import tracing
+from ._ops import calls, tracing
 from ._torch import choose, product_output, refuse_self_overlap, require
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
@@ -101,12 +100,9 @@ def _gemm(
         written, maybe_copied = out.reshape(joined), not out.is_contiguous()
         if maybe_copied and not tracing():  # a tracer's strides may be symbols
             refuse_self_overlap("out", out)
-    (_ops.nvfp4_gemm if tracing() else _native.nvfp4_gemm)(
-        a._operand() if isinstance(a, NVFP4) else a,
-        b._operand(),
-        None if b2 is None else b2._operand(),
-        written, bias, ends, gate, variant,
-    )  # fmt: skip
+    left = a._operand() if isinstance(a, NVFP4) else (a, None, None, 1.0, ())
+    up = (None, None, None, 1.0, ()) if b2 is None else b2._operand()
+    calls().nvfp4_gemm(*left, *b._operand(), *up, written, bias, ends, gate, variant)
     if maybe_copied:
         out.copy_(written.view(shape))
     return out

@@ -21,15 +21,7 @@ T = TypeVar("T")
 # The enumerations of tilefish.h.
 _BACKENDS = {"cpu": 0, "cuda": 1}
 _OPERATORS = {"attention": 0, "nvfp4_gemm": 1, "bsr_matmul": 2}
-_DTYPES = {
-    torch.float16: 1,
-    torch.bfloat16: 2,
-    torch.float32: 3,
-    torch.int32: 4,
-    torch.int64: 5,
-    torch.bool: 6,
-    torch.uint8: 7,
-}
+_DTYPES = {getattr(torch, name): number for number, name in enumerate(_native.dtypes()) if name}
 _MAX_DIMS = 5
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
