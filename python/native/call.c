@@ -12,10 +12,11 @@ static struct {
     PyObject *hooks;
     PyObject *tensor_type;
     PyObject *parameter_type;
+    PyObject *is_neg;
+    PyObject *cpu_threads;
     PyObject *forward_ad;
     PyObject *requires_grad; /* attribute names, interned once */
     PyObject *current_level;
-    PyObject *is_neg;
     const DLPackExchangeAPI *exchange; /* NULL if PyTorch has none that we can use */
 } torch;
 
@@ -35,10 +36,11 @@ bool call_setup(PyObject *hooks, PyObject *exchange) {
         return true;
     if (!(torch.tensor_type = PyObject_GetAttrString(hooks, "Tensor")) ||
         !(torch.parameter_type = PyObject_GetAttrString(hooks, "PARAMETER")) ||
+        !(torch.cpu_threads = PyObject_GetAttrString(hooks, "cpu_threads")) ||
         !(torch.forward_ad = PyObject_GetAttrString(hooks, "forward_ad")) ||
         !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
         !(torch.current_level = PyUnicode_InternFromString("_current_level")) ||
-        !(torch.is_neg = PyUnicode_InternFromString("is_neg")))
+        !(torch.is_neg = PyObject_GetAttrString(torch.tensor_type, "is_neg")))
         return false;
     torch.hooks = Py_NewRef(hooks);
     return true;
@@ -165,6 +167,24 @@ static tlf_dtype dtype_from_dlpack(DLDataType type) {
     return TLF_NONE;
 }
 
+static bool is_floating(int32_t dtype) {
+    uint8_t code = element_types[dtype].code;
+    return code != kDLInt && code != kDLUInt && code != kDLBool;
+}
+
+/* A tensor with no memory, such as a lazy zero tensor, has a pointer that is its offset from NULL.
+ * Few real addresses are low enough to need the question. */
+static bool may_lack_memory(PyObject *tensor, const tlf_tensor *t) {
+    uint64_t address = (uintptr_t)t->data;
+    if (address >> 40)
+        return false;
+    PyObject *offset = PyObject_CallMethod(tensor, "storage_offset", NULL);
+    uint64_t elements = offset ? PyLong_AsUnsignedLongLong(offset) : 0;
+    Py_XDECREF(offset);
+    PyErr_Clear();
+    return address == elements * (element_types[t->dtype].bits / 8);
+}
+
 /* Raises nothing: view_through_python() explains what is wrong with a tensor that this refuses. */
 static bool view_through_dlpack(PyObject *tensor, located *t) {
     DLTensor d;
@@ -185,7 +205,7 @@ static bool view_through_dlpack(PyObject *tensor, located *t) {
         t->view.shape[i] = d.shape[i];
         t->view.strides[i] = d.strides[i];
     }
-    return true;
+    return !may_lack_memory(tensor, &t->view);
 }
 
 static bool view_through_python(PyObject *tensor, const char *name, located *t) {
@@ -252,16 +272,12 @@ static bool has_layout(const tlf_tensor *t, int needs) {
     return true;
 }
 
-/* A view may stand for the negative of its memory, and DLPack does not say so. Asking PyTorch about
- * every tensor would slow each call. Its public way to such a view is z.conj().imag, which steps
- * over the real parts, so a tensor with two adjacent elements needs no asking. */
-static bool is_negated(call *c, PyObject *tensor, const tlf_tensor *t) {
-    if (t->dtype != TLF_F16 && t->dtype != TLF_BF16 && t->dtype != TLF_F32)
-        return false;
-    for (int i = t->ndim - 1; i >= 0; i--)
-        if (t->strides[i] == 1 && t->shape[i] > 1)
-            return false;
-    return integer_result(c, PyObject_CallMethodObjArgs(tensor, torch.is_neg, NULL)) > 0;
+/* A view may stand for the negative of its memory, and DLPack does not say so. Only inputs are
+ * asked: tilefish._torch.writable() and the dispatcher see to outputs. */
+static bool is_negated(call *c, PyObject *tensor) {
+    PyObject *negated = PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL);
+    c->failed |= !negated;
+    return succeeded(negated) && negated == Py_True;
 }
 
 /* An output's copy starts with its contents, since a call may leave some rows as they were. */
@@ -300,7 +316,8 @@ tlf_tensor read_tensor(call *c, PyObject *object, const char *name, int needs) {
         return t.view;
     if (!PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type))
         wrong_type(c, object, name, "a torch.Tensor");
-    else if (!needs_no_gradient(c, object, name) || !view_of(object, name, &t))
+    else if (!view_of(object, name, &t) ||
+             (is_floating(t.view.dtype) && !needs_no_gradient(c, object, name)))
         c->failed = true;
     else if (!(needs & ON_HOST))
         call_place(c, name, t.backend, t.device);
@@ -308,7 +325,7 @@ tlf_tensor read_tensor(call *c, PyObject *object, const char *name, int needs) {
         PyErr_Format(PyExc_ValueError, "%s is on a GPU; expected it on the CPU", name);
         c->failed = true;
     }
-    if (!c->failed && (!has_layout(&t.view, needs) || is_negated(c, object, &t.view)))
+    if (!c->failed && (!has_layout(&t.view, needs) || (!(needs & OUTPUT) && is_negated(c, object))))
         c->failed = !view_of_copy(c, object, name, needs, &t);
     return t.view;
 }
@@ -331,8 +348,7 @@ static void place_exec(call *c, tlf_exec *exec) {
     if (c->backend == TLF_CUDA)
         exec->stream = current_stream(c);
     else
-        exec->threads =
-            (int32_t)integer_result(c, PyObject_CallMethod(torch.hooks, "cpu_threads", NULL));
+        exec->threads = (int32_t)integer_result(c, PyObject_CallNoArgs(torch.cpu_threads));
 }
 
 /* Even a launch may wait: for room in its stream, or for the driver to load or compile a kernel. */

@@ -4,12 +4,13 @@ Each function runs where its tensors live, and on a GPU on PyTorch's current str
 """
 
 from . import _native, nn
-from ._attention import attention, attention_varlen, merge_attention, scaled_dot_product_attention
+from ._attention import attention, attention_varlen, merge_attention
 from ._block_sparse import BlockSparse, bsr_matmul
 from ._blocks import prune_blocks
 from ._checkpoint import load_nvfp4
 from ._nvfp4 import NVFP4, quantize_nvfp4
 from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
+from ._sdpa import scaled_dot_product_attention
 from ._torch import variants
 from ._tuning import load_tuning
 

@@ -1,20 +1,19 @@
-"""Attention over padded, paged and packed batches, and PyTorch's form of it.
+"""Attention over padded, paged and packed batches.
 
 These functions allocate results and leave the checks to the library, to keep an eager call cheap.
 """
 
-import math
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from typing_extensions import Unpack
 
 from . import _native
-from ._ops import calls, tracing
-from ._torch import HALF_TYPES, overwritten, require
+from ._ops import OPERATORS, tracing
+from ._torch import HALF_TYPES, PLAIN_TYPES, delivered, require, writable
 
 
 class _Options(TypedDict, total=False):
@@ -30,16 +29,53 @@ class _Options(TypedDict, total=False):
     variant: str | None
 
 
-def _output(name: str, like: Tensor, out: Tensor | None) -> Tensor:
-    if out is not None:
-        return overwritten(out)
-    return torch.empty_like(require(name, like, Tensor), memory_format=torch.contiguous_format)
+def autocast_inputs(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Casts q, k and v to autocast's type, unless they already share one that the kernels take."""
+    types = [require(name, x, Tensor).dtype for name, x in (("q", q), ("k", k), ("v", v))]
+    device = q.device.type
+    served = types[0] in HALF_TYPES and types[0] == types[1] == types[2]
+    if served or device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return q, k, v, mask, sinks
+    dtype = torch.get_autocast_dtype(device)
+    q, k, v = (x.to(dtype) if x.dtype in (*HALF_TYPES, torch.float32) else x for x in (q, k, v))
+    # What is added to the logits may be fp32, so it need not be rounded.
+    mask, sinks = (
+        x.float() if isinstance(x, Tensor) and x.dtype in HALF_TYPES and x.dtype != dtype else x
+        for x in (mask, sinks)
+    )
+    return q, k, v, mask, sinks
+
+
+def check_mask(name: str, mask: Tensor) -> None:
+    """A subclass with its own __torch_function__ may stand for a rule, over unset memory."""
+    if type(mask) in PLAIN_TYPES:
+        return
+    for kind in type(require(name, mask, Tensor)).__mro__:
+        if kind is not Tensor and isinstance(
+            kind.__dict__.get("__torch_function__"), classmethod | staticmethod
+        ):
+            raise TypeError(
+                f"{name} is a {type(mask).__name__}, whose memory may not hold its values; "
+                "expected a plain tensor"
+            )
+
+
+def _new_like(name: str, x: Tensor) -> Tensor:
+    if require(name, x, Tensor).is_contiguous():
+        return torch.empty_like(x)  # a keyword costs more than asking
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def _traced_length(length: int | Tensor) -> int:
+    return length.item() if isinstance(length, Tensor) else length  # type: ignore[return-value]
 
 
 def _new_lse(q: Tensor) -> Tensor:
     # A q with too few dimensions is left for the library to explain.
     shape = require("q", q, Tensor).shape
-    return q.new_empty((*shape[:-3], *shape[-2:-1], *shape[-3:-2]), dtype=torch.float32)
+    return q.new_empty(size=(*shape[:-3], *shape[-2:-1], *shape[-3:-2]), dtype=torch.float32)
 
 
 @overload
@@ -88,30 +124,38 @@ def attention(
         out: where to write the result, shaped as q.
         variant: a kernel from `variants("attention", device)`; None lets the library choose.
     """
-    out = _output("q", q, out)
+    if _is_any_autocast_enabled():
+        q, k, v, mask, sinks = autocast_inputs(q, k, v, mask, sinks)
+    if mask is not None:
+        check_mask("mask", mask)
+    traced = tracing()
+    written = _new_like("q", q) if out is None else writable(out, traced)
     lse = _new_lse(q) if return_lse else None
-    calls().attention(
-        q, k, v, out, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
+    (OPERATORS if traced else _native).attention(
+        q, k, v, written, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         None, None, 0, 0, variant,
     )  # fmt: skip
+    out = written if out is None else delivered(written, out)
     return out if lse is None else (out, lse)
 
 
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int, max_seqlen_k: int, *, return_lse: Literal[False] = ...,
+    max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor, *, return_lse: Literal[False] = ...,
     **_: Unpack[_Options],
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int, max_seqlen_k: int, *, return_lse: Literal[True], **_: Unpack[_Options],
+    max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor, *, return_lse: Literal[True],
+    **_: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int, max_seqlen_k: int, *, return_lse: bool, **_: Unpack[_Options],
+    max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor, *, return_lse: bool,
+    **_: Unpack[_Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention_varlen(
     q: Tensor,
@@ -119,8 +163,8 @@ def attention_varlen(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -140,13 +184,25 @@ def attention_varlen(
     longer than its `max_seqlen` is cut, and rows that belong to no sequence are not written. With
     `cu_seqlens_k=None`, k and v are a padded or paged cache, as in `attention`.
     """
-    out = _output("q", q, out)
+    if _is_any_autocast_enabled():
+        q, k, v, mask, sinks = autocast_inputs(q, k, v, mask, sinks)
+    if mask is not None:
+        check_mask("mask", mask)
+    traced = tracing()
+    written = _new_like("q", q) if out is None else writable(out, traced)
     lse = _new_lse(q) if return_lse else None
-    calls().attention(
-        q, k, v, out, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
+    if out is not None and written is not out:  # it must keep the rows outside every sequence
+        written = OPERATORS._copy(out.detach())
+    if cu_seqlens_k is None:
+        max_seqlen_k = 0
+    if traced:
+        max_seqlen_q, max_seqlen_k = _traced_length(max_seqlen_q), _traced_length(max_seqlen_k)
+    (OPERATORS if traced else _native).attention(
+        q, k, v, written, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         require("cu_seqlens_q", cu_seqlens_q, Tensor), cu_seqlens_k,
-        max_seqlen_q, 0 if cu_seqlens_k is None else max_seqlen_k, variant,
+        max_seqlen_q, max_seqlen_k, variant,
     )  # fmt: skip
+    out = written if out is None else delivered(written, out)
     return out if lse is None else (out, lse)
 
 
@@ -163,102 +219,8 @@ def merge_attention(
         raise ValueError(
             f"outs has {len(outs)} parts and lses {len(lses)}; expected as many, and at least 1"
         )
-    out = _output("outs[0]", outs[0], out)
-    lse = _output("lses[0]", lses[0], None)
-    calls().attention_merge(outs, lses, out, lse, variant)
-    return out, lse
-
-
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    variant: str | None = None,
-) -> Tensor:
-    """PyTorch's function of this name: [..., heads, seq, dim], and causal aligned top-left.
-
-    It raises NotImplementedError for dropout, gradients, types other than fp16 and bf16, and values
-    whose head dim is not the keys'.
-    """
-    # The usual call needs no reshaping, and looking at the shapes would be a fifth of its cost.
-    # Whatever the library refuses is done, or explained, below.
-    if attn_mask is None and dropout_p == 0 and not tracing():
-        try:
-            if enable_gqa or query.size(1) == key.size(1):
-                out = torch.empty_like(query)
-                _native.sdpa(query, key, value, out, is_causal, scale, None, variant, False)
-                return out
-        except (AttributeError, IndexError, TypeError, ValueError, NotImplementedError):
-            pass
-
-    q_shape = require("query", query, Tensor).shape
-    k_shape = require("key", key, Tensor).shape
-    v_shape = require("value", value, Tensor).shape
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}; expected 0, as there is no dropout")
-    if query.dtype not in HALF_TYPES:
-        raise NotImplementedError(f"query has type {query.dtype}; expected float16 or bfloat16")
-    if is_causal and attn_mask is not None:
-        raise ValueError("attn_mask is given with is_causal; expected at most one of them")
-
-    batch = None
-    if not (
-        len(q_shape) == len(k_shape) == 4
-        and k_shape == v_shape
-        and q_shape[0] == k_shape[0]
-        and (enable_gqa or q_shape[1] == k_shape[1])
-    ):
-        batch = _common_batch(query, key, value, enable_gqa)
-        # Keys with one head, or grouped ones, stay as they are: the kernels share them.
-        kv_heads = max(x.shape[-3] if x.dim() > 2 else 1 for x in (key, value))
-        query = _four_dims(query, batch)
-        key, value = (_four_dims(x, (*batch[:-1], kv_heads)) for x in (key, value))
-        if attn_mask is not None and require("attn_mask", attn_mask, Tensor).dim() > 3:
-            _broadcast("attn_mask", attn_mask.shape[:-2], batch, grow=False)
-            attn_mask = _four_dims(attn_mask, (*batch[:-1], attn_mask.shape[-3]))
-
-    out = torch.empty_like(query)
-    calls().sdpa(query, key, value, out, is_causal, scale, attn_mask, variant, False)
-    return out if batch is None else out.reshape(*batch, *out.shape[-2:])
-
-
-def _broadcast(name: str, own: Sequence[int], batch: Sequence[int], grow: bool) -> tuple[int, ...]:
-    pairs = list(zip_longest(reversed(own), reversed(batch), fillvalue=1))[::-1]
-    joined = tuple(theirs if mine == 1 else mine for mine, theirs in pairs)
-    clash = any(1 not in pair and pair[0] != pair[1] for pair in pairs)
-    if clash or (not grow and joined != batch):
-        raise ValueError(
-            f"{name} has batch and head sizes {list(own)}; expected them to broadcast to "
-            f"{list(batch)} (grouped heads need enable_gqa=True)"
-        )
-    return joined
-
-
-def _common_batch(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:
-    """The result's sizes before [seq, dim], by PyTorch's rules."""
-    batch = tuple(query.shape[:-2])
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if x.dim() < 2:
-            raise ValueError(f"{name} has shape {list(x.shape)}; expected [..., seq, dim]")
-        own = x.shape[:-2]
-        batch = _broadcast(name, (*own[:-1], 1) if grouped and own else own, batch, grow=True)
-    if value.shape[-1] != key.shape[-1]:
-        raise NotImplementedError(
-            f"value has head dim {value.shape[-1]}; expected key's, {key.shape[-1]}"
-        )
-    heads = [x.shape[-3] for x in (key, value) if x.dim() > 2 and x.shape[-3] != 1]
-    if len(set(heads)) > 1:
-        raise NotImplementedError(f"value has {heads[1]} heads; expected key's {heads[0]}")
-    return batch
-
-
-def _four_dims(x: Tensor, batch: Sequence[int]) -> Tensor:
-    """Broadcasts x to [*batch, m, n] and joins the sizes before the heads into one."""
-    outer, heads = batch[:-1], batch[-1] if batch else 1
-    return x.expand(*outer, heads, -1, -1).reshape(math.prod(outer), heads, *x.shape[-2:])
+    traced = tracing()
+    written = _new_like("outs[0]", outs[0]) if out is None else writable(out, traced)
+    lse = _new_like("lses[0]", lses[0])
+    (OPERATORS if traced else _native).attention_merge(outs, lses, written, lse, variant)
+    return written if out is None else delivered(written, out), lse

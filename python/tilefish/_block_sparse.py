@@ -18,7 +18,7 @@ from ._blocks import (
     to_blocks,
     value_type,
 )
-from ._torch import product_output, require
+from ._torch import delivered, product_output, require
 
 # Freeing a plan waits for the device, which would spoil a graph capture. Plans that die during one
 # wait here until another is freed.
@@ -199,6 +199,12 @@ class BlockSparse(_PlanOwner):
         blocks[slots] = narrowed(values, self._dtype).to(self._device)
         return blocks
 
+    def _multiply(self, b: Tensor, out: Tensor, variant: str | None, traced: bool) -> None:
+        if traced:
+            _ops.OPERATORS.bsr_matmul(self._handle, b, out, variant)
+        else:
+            _native.bsr_matmul(self._plan, b, out, variant)
+
     def plan_with(self, other: "BlockSparse", *, variant: str | None = None) -> None:
         """Plans `bsr_matmul(self, other)`, which otherwise happens on first use.
 
@@ -239,18 +245,19 @@ def bsr_matmul(
     `out_dtype` is fp16, bf16 or fp32; by default out's type, else a's.
     """
     require("a", a, BlockSparse)
+    traced = _ops.tracing()
     if isinstance(b, BlockSparse):
-        out = product_output(out, out_dtype, (a._shape[0], b._shape[1]), a._dtype, a._device)
-        if _ops.tracing():
-            torch.ops.tilefish.bsr_product_matmul(a._handle, b._handle, out, variant)
+        shape = a._shape[0], b._shape[1]
+        written = product_output(out, out_dtype, shape, a._dtype, a._device, traced)
+        if traced:
+            _ops.OPERATORS.bsr_product_matmul(a._handle, b._handle, written, variant)
         else:
-            _native.bsr_product_matmul(a._product(b, variant), out, None)
-        return out
-    if require("b", b, Tensor).dim() != 2:
-        raise ValueError(f"b has shape {list(b.shape)}; expected [{a.shape[1]}, N]")
-    out = product_output(out, out_dtype, (a._shape[0], b.shape[1]), a._dtype, a._device)
-    if _ops.tracing():
-        torch.ops.tilefish.bsr_matmul(a._handle, b, out, variant)
+            _native.bsr_product_matmul(a._product(b, variant), written, None)
     else:
-        _native.bsr_matmul(a._plan, b, out, variant)
-    return out
+        sizes = require("b", b, Tensor).shape
+        if len(sizes) != 2:
+            raise ValueError(f"b has shape {list(sizes)}; expected [{a.shape[1]}, N]")
+        shape = a._shape[0], sizes[1]
+        written = product_output(out, out_dtype, shape, a._dtype, a._device, traced)
+        a._multiply(b, written, variant, traced)
+    return written if out is None else delivered(written, out)

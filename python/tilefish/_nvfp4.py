@@ -1,7 +1,7 @@
 """NVFP4 matrices: holding, converting and storing them, and the quantiser."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Literal, TypeAlias
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._ops import calls
+from ._ops import OPERATORS, tracing
 from ._torch import choose, require
 
 GlobalScale: TypeAlias = float | Sequence[float] | Tensor
@@ -89,7 +89,7 @@ class NVFP4:
         scale_layout: "plain" or "blocked". It is never guessed.
     """
 
-    __slots__ = ("_data", "_device", "_global_scale", "_layout", "_scales", "_shape")
+    __slots__ = ("_data", "_device", "_facts", "_global_scale", "_layout", "_scales", "_shape")
 
     def __init__(
         self,
@@ -136,6 +136,7 @@ class NVFP4:
     ) -> "NVFP4":
         self._layout = layout
         self._shape = torch.Size(shape)
+        self._facts = layout, shape[-2], shape[-1]
         self._device = data.device
         self._data = data
         self._scales = scales
@@ -156,7 +157,7 @@ class NVFP4:
         if len(shape) > 3:
             data = one_batch_dim(data, len(shape) - 2)
             scales = None if scales is None else one_batch_dim(scales, len(shape) - 2)
-        scale, facts = self._global_scale, (self._layout, shape[-2], shape[-1])
+        scale, facts = self._global_scale, self._facts
         if isinstance(scale, float):
             return data, scales, None, scale, facts
         return data, scales, scale, 1.0, facts
@@ -209,12 +210,33 @@ class NVFP4:
         """The same values in checkpoint layout: it undoes `prepack`, bit for bit."""
         return self._repack(choose("scale_layout", scale_layout, _SCALE_LAYOUTS), variant)
 
+    def section(self, rows: slice = slice(None), blocks: slice = slice(None)) -> "NVFP4":
+        """Some rows, and some blocks of 16 along K, with the same values in the plain layout."""
+        plain = self if self._layout == _PLAIN else self.unpack()
+        assert plain._scales is not None
+        data = plain._data.unflatten(-1, (-1, 8))[..., rows, blocks, :].flatten(-2)
+        return NVFP4(data, plain._scales[..., rows, blocks], plain._global_scale)
+
+    @staticmethod
+    def stack(matrices: Iterable["NVFP4"]) -> "NVFP4":
+        """Matrices of one shape as [count, ...], in the plain layout. Each keeps its scales."""
+        plain = [require("a matrix", x, NVFP4).section() for x in matrices]
+        shapes = sorted({tuple(x.shape) for x in plain})
+        if len(shapes) != 1:
+            raise ValueError(f"matrices has the shapes {shapes}; expected one")
+        data, scales, factors = zip(
+            *((x._data, x._scales, global_scales(x)) for x in plain), strict=True
+        )
+        return NVFP4(torch.stack(data), torch.stack(scales), torch.cat(factors))
+
     def dequantize(
         self, dtype: torch.dtype = torch.float32, *, variant: str | None = None
     ) -> Tensor:
         """e2m1 * (block scale * global scale) in fp32, rounded to fp16, bf16 or fp32."""
         out = torch.empty(self._shape, dtype=dtype, device=self._device)
-        calls().nvfp4_dequantize(*self._operand(), one_batch_dim(out, out.dim() - 2), variant)
+        (OPERATORS if tracing() else _native).nvfp4_dequantize(
+            *self._operand(), one_batch_dim(out, out.dim() - 2), variant
+        )
         return out
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "NVFP4":
@@ -241,11 +263,11 @@ class NVFP4:
         state = {
             "layout": torch.tensor(self._layout, device="cpu"),
             "shape": torch.tensor(self._shape, device="cpu"),
-            "data": self._data.contiguous(),
-            "global_scale": scale.detach().contiguous(),
+            "data": self._data.resolve_neg().contiguous(),
+            "global_scale": scale.detach().resolve_neg().contiguous(),
         }
         if self._scales is not None:
-            state["scales"] = self._scales.contiguous()
+            state["scales"] = self._scales.resolve_neg().contiguous()
         return state
 
     @classmethod
@@ -287,6 +309,15 @@ class NVFP4:
         return f"NVFP4(shape={list(self._shape)}, layout={self.layout!r}, device='{self._device}')"
 
 
+def global_scales(matrix: NVFP4) -> Tensor:
+    """A copy of the global scales, with one for each matrix."""
+    scale = torch.as_tensor(matrix.global_scale, dtype=torch.float32, device=matrix.device)
+    count = matrix.shape[:-2].numel()
+    if scale.numel() not in (1, count):
+        raise ValueError(f"the weight has {scale.numel()} global scales; expected 1 or {count}")
+    return scale.reshape(-1).expand(count).clone(memory_format=torch.contiguous_format)
+
+
 def quantize_nvfp4(
     x: Tensor,
     global_scale: GlobalScale | None = None,
@@ -309,5 +340,7 @@ def quantize_nvfp4(
     x = one_batch_dim(x, len(batch))
     data, scales, tensor, number, facts = result._operand()
     found, given = (tensor, None) if global_scale is None else (None, tensor)
-    calls().nvfp4_quantize(x, data, scales, found, given, number, facts, variant)
+    (OPERATORS if tracing() else _native).nvfp4_quantize(
+        x, data, scales, found, given, number, facts, variant
+    )
     return result

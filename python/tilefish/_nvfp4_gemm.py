@@ -6,9 +6,10 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from . import _native
 from ._nvfp4 import NVFP4, one_batch_dim
-from ._ops import calls, tracing
-from ._torch import choose, product_output, refuse_self_overlap, require
+from ._ops import OPERATORS, tracing
+from ._torch import choose, delivered, product_output, refuse_self_overlap, require
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 
@@ -88,24 +89,32 @@ def _gemm(
     variant: str | None,
 ) -> Tensor:
     gate = choose("activation", activation, _ACTIVATIONS)
-    dtype = torch.float16 if isinstance(a, NVFP4) else require("a", a, Tensor).dtype
+    if not isinstance(a, (Tensor, NVFP4)):
+        require("a", a, Tensor)
     if b2 is not None and b2._shape != b._shape:
         raise ValueError(f"b2 has shape {list(b2.shape)}; expected {list(b.shape)}")
     shape = _result_shape(a.shape, b._shape, grouped=ends is not None)
-    out = written = product_output(out, out_dtype, shape, dtype, a.device)
+    traced = tracing()
+    if out is None and out_dtype is None and type(a) is Tensor:
+        result = written = a.new_empty(*shape)  # which has no keywords to parse
+    else:
+        dtype = torch.float16 if isinstance(a, NVFP4) else a.dtype
+        result = written = product_output(out, out_dtype, shape, dtype, a.device, traced)
 
     maybe_copied = False
     if len(shape) != 2:
         a, bias, joined = _join_batch(a, b, bias, shape)
-        written, maybe_copied = out.reshape(joined), not out.is_contiguous()
-        if maybe_copied and not tracing():  # a tracer's strides may be symbols
-            refuse_self_overlap("out", out)
+        written, maybe_copied = result.reshape(joined), not result.is_contiguous()
+        if maybe_copied and not traced:  # a tracer's strides may be symbols
+            refuse_self_overlap("out", result)
     left = a._operand() if isinstance(a, NVFP4) else (a, None, None, 1.0, ())
     up = (None, None, None, 1.0, ()) if b2 is None else b2._operand()
-    calls().nvfp4_gemm(*left, *b._operand(), *up, written, bias, ends, gate, variant)
+    (OPERATORS if traced else _native).nvfp4_gemm(
+        *left, *b._operand(), *up, written, bias, ends, gate, variant
+    )
     if maybe_copied:
-        out.copy_(written.view(shape))
-    return out
+        result.copy_(written.view(shape))
+    return result if out is None else delivered(result, out)
 
 
 def _result_shape(a: torch.Size, b: torch.Size, grouped: bool) -> tuple[int, ...]:

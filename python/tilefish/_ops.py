@@ -4,7 +4,7 @@ Each operator writes into outputs that its caller made, as the extension does. S
 functions' shape logic is traced as it stands, and a fake kernel has no result to describe. The
 dispatcher costs more than a launch, so a call comes this way only while `tracing()`.
 
-The schemas come from the field lists of native/calls.c.
+An operator and the extension's call of its name take the same fields, listed in native/calls.c.
 """
 
 import itertools
@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import _native
 from ._torch import refuse_gradient
 
 _library = torch.library.Library("tilefish", "DEF")
-_operators = torch.ops.tilefish
+OPERATORS = torch.ops.tilefish
 
 # The default of a field that follows `variant`. That of an optional one is None.
 _ZEROS = {"bool": "False", "int": "0", "SymInt": "0", "float": "0.0", "SymInt[]": "[]"}
@@ -34,16 +34,8 @@ _handles = itertools.count()
 
 
 def tracing() -> bool:
-    """Whether a compiler, a dispatch mode such as make_fx's, or torch.jit must see this call."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
-
-
-def calls() -> Any:
-    """The operators while `tracing()`, and else the extension, whose calls take the same fields."""
-    # Written out, since calling tracing() would slow each eager call.
-    if is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing():
-        return _operators
-    return _native
+    """Whether Dynamo, a dispatch mode (export's, make_fx's) or torch.jit must see this call."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def new_handle(matrix: object) -> int:
@@ -92,7 +84,7 @@ def _schema(fields: list[tuple[str, str, int, int]]) -> str:
 
 def _register(name: str, schema: str, call: Callable[..., None]) -> None:
     _library.define(f"{name}({schema}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
-    parameters = getattr(_operators, name).default._schema.arguments
+    parameters = getattr(OPERATORS, name).default._schema.arguments
     defaults = [parameter.default_value for parameter in parameters]
 
     # The dispatcher leaves out the last arguments if they have their default values.
@@ -112,3 +104,8 @@ def _register(name: str, schema: str, call: Callable[..., None]) -> None:
 
 for _name, _fields in _native.operators().items():
     _register(_name, _schema(_fields), _KERNELS.get(_name) or getattr(_native, _name))
+
+# Inductor may replace a clone with the view that it came from, but must run this.
+_library.define("_copy(Tensor x) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+_library.impl("_copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("tilefish::_copy", torch.empty_like, lib=_library)

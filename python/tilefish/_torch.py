@@ -26,6 +26,7 @@ _MAX_DIMS = 5
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 PARAMETER = torch.nn.Parameter
+PLAIN_TYPES = (Tensor, PARAMETER)
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 
 cpu_threads = torch.get_num_threads
@@ -107,12 +108,19 @@ def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
     return choices[value]
 
 
-def overwritten(out: Tensor) -> Tensor:
-    """Tells autograd that `out` changes, so that a backward pass that saved it fails."""
+def writable(out: Tensor, traced: bool) -> Tensor:
+    """The tensor that a call writes for the caller's `out`. Hand it to `delivered` afterwards."""
     require("out", out, Tensor)
-    if not torch.compiler.is_compiling():  # a compiled graph does this for the inputs it writes
-        increment_version(out)
+    # Inductor can lose the offset of a view that an operator writes, but not that of a copy_. The
+    # extension does not ask an output whether it is negated, since most are new.
+    if traced or out.is_neg():
+        return torch.empty_like(out)
+    increment_version(out)  # so that a backward pass that saved it fails
     return out
+
+
+def delivered(written: Tensor, out: Tensor) -> Tensor:
+    return out if written is out else out.copy_(written)
 
 
 def product_output(
@@ -121,15 +129,16 @@ def product_output(
     shape: Sequence[int],
     default_dtype: torch.dtype,
     device: torch.device,
+    traced: bool,
 ) -> Tensor:
-    """The tensor that a GEMM writes: the caller's, or a new one."""
+    """The tensor that a GEMM writes: a new one, or `writable(out)`."""
     if out is None:
         return torch.empty(*shape, dtype=out_dtype or default_dtype, device=device)
-    if overwritten(out).shape != shape:
+    if require("out", out, Tensor).shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}; expected {list(shape)}")
     if out_dtype is not None and out.dtype != out_dtype:
         raise ValueError(f"out has type {out.dtype}; expected out_dtype, {out_dtype}")
-    return out
+    return writable(out, traced)
 
 
 def variants(operator: str, device: torch.device | str = "cpu") -> list[str]:

@@ -264,3 +264,27 @@ def test_output_may_not_overlap(device):
     for out in (q, q.new_zeros(64).expand_as(q), q.new_zeros(1).expand_as(q)):
         with pytest.raises(ValueError, match="out"):
             tilefish.attention(q, k, v, out=out)
+
+
+def test_autocast(device, dtype):
+    q, k, v = ref.qkv(device, torch.float32, 1, 5, 9, 2, 2)
+    other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
+    starts, mask = ints(device, [0, 9]), randn(device, other, 5, 9)
+    calls = (
+        lambda q, k, v: tilefish.attention(q, k, v, mask=mask),
+        lambda q, k, v: tilefish.attention_varlen(
+            q[0], k[0], v[0], starts.clamp(max=5), starts, 5, 9, mask=mask
+        )[None],
+        lambda *qkv: tilefish.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in qkv), mask
+        ).transpose(1, 2),
+    )
+    want = ref.attention(q.to(dtype), k.to(dtype), v.to(dtype), mask=mask)[0]
+    for call in calls:
+        with torch.autocast(device, dtype):
+            for out in (call(q, k, v), call(q, k, v.to(dtype)), call(q.to(dtype), k, v.to(dtype))):
+                assert out.dtype == dtype
+                ref.assert_attention(out, want)
+            assert call(q.to(other), k.to(other), v.to(other)).dtype == other
+        with pytest.raises((ValueError, NotImplementedError), match=r"(f|fp|float)32"):
+            call(q, k, v)

@@ -6,6 +6,7 @@ A traced call runs the kernel that an eager call runs, so the two must give the 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference as ref
@@ -41,7 +42,7 @@ def every_call(device):
         quantized = tilefish.quantize_nvfp4(rows)
         return (
             tilefish.attention(q, k, v, causal=True, kv_lengths=lengths),
-            tilefish.attention_varlen(packed, packed, packed, starts, starts, 7, 7),
+            tilefish.attention_varlen(packed, packed, packed, starts, starts, 7, 7, out=-packed),
             *tilefish.merge_attention([first[0], second[0]], [first[1], second[1]]),
             tilefish.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True),
             tilefish.scaled_dot_product_attention(packed, k[0, :, 0], v[0, :, 0]),
@@ -179,6 +180,59 @@ def test_compiled_call_writes_out_and_leaves_other_rows():
     assert torch.compile(call, fullgraph=True, backend="aot_eager")(out) is out
     ref.assert_attention(out[None, :6], ref.attention(*[x[None, :6]] * 3)[0])
     assert out[6:].isnan().all()
+
+
+def test_inductor_writes_views_at_their_offsets(device):
+    """The second length makes each offset a symbol."""
+    weight, values = ref.random_nvfp4(device, 32, 32)
+    stack = ref.random_nvfp4(device, 1, 32, 32)[0]
+    sparse = tilefish.BlockSparse(values, 16)
+
+    def calls(x, starts, buffer):
+        x = x[1]
+        q, rows = x.view(1, -1, 2, 16), buffer.view(9, -1, 2, 16)
+        _, lse = tilefish.attention(q, q, q, return_lse=True, out=rows[1:2])
+        tilefish.attention_varlen(q[0], q[0], q[0], starts, starts, 9, 9, out=rows[2])
+        tilefish.merge_attention([q], [lse], out=rows[3][None])
+        tilefish.nvfp4_gemm(x[None], weight, out=buffer[4:5])
+        tilefish.nvfp4_dual_gemm(x, weight, weight, out=buffer[5])
+        tilefish.nvfp4_grouped_gemm(x, stack, starts[1:], out=buffer[6])
+        tilefish.bsr_matmul(sparse, x.T, out=buffer[7].T)
+        tilefish.bsr_matmul(sparse, sparse, out=buffer[8, -32:])
+
+    compiled, starts = torch.compile(calls, fullgraph=True), ints(device, [0, 9])
+    for tokens in (40, 47):
+        x, want = randn(device, F16, 2, tokens, 32), randn(device, F16, 9, tokens, 32)
+        got = want.clone()
+        calls(x, starts, want)
+        compiled(x, starts, got)
+        assert_same(got, want)
+
+
+def test_max_seqlen_may_be_a_tensor(device):
+    x, starts = randn(device, F16, 10, 2, 64), ints(device, [0, 3, 10])
+
+    def call(longest):
+        out = torch.zeros_like(x)
+        return tilefish.attention_varlen(x, x, x, starts, starts, longest, longest, out=out)
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for longest in (7, 5):
+        assert_same(compiled(ints(device, longest)), call(longest))
+
+
+def test_causal_bias_and_autocast_are_traced():
+    q, k, v = (x.transpose(1, 2) for x in ref.qkv("cpu", torch.float32, 1, 5, 9, 2, 2))
+    sdpa, bias = tilefish.scaled_dot_product_attention, causal_lower_right(5, 9)
+    with torch.autocast("cpu", F16):
+        got = torch.compile(sdpa, fullgraph=True, backend="aot_eager")(q, k, v, bias)
+    assert_same(got, sdpa(q.half(), k.half(), v.half(), bias))
+
+
+def test_export_records_the_calls():
+    block, x = Block("cpu"), randn("cpu", F16, 9, 64)
+    program = torch.export.export(block, (x,), strict=False)
+    assert_same(program.module()(x.normal_()), block(x))
 
 
 def test_gradients_raise_when_compiled_or_dispatched():

@@ -82,6 +82,18 @@ def test_a_pickle_of_version_1_still_opens():
     assert plain.scales.view(torch.uint8).tolist() == [[52, 53], [54, 55], [56, 57], [58, 59]]
 
 
+@pytest.mark.parametrize("layout", ["plain", "blocked", "prepacked"])
+def test_section_and_stack(device, layout):
+    (a, first), (b, second) = (
+        random_nvfp4(device, 24, 64, global_scale=scale, layout=layout) for scale in (0.5, 2.0)
+    )
+    both = NVFP4.stack([a, b])
+    assert torch.equal(both.dequantize().double(), torch.stack([first, second]))
+    assert torch.equal(a.section(slice(3, 9), slice(1, 3)).dequantize().double(), first[3:9, 16:48])
+    with pytest.raises(ValueError, match="matrices has the shapes"):
+        NVFP4.stack([a, b.section(slice(8))])
+
+
 def test_a_parameter_as_global_scale_is_copied_by_value():
     x, values = random_nvfp4("cpu", 8, 32, global_scale=0.5)
     x = NVFP4(x.data, x.scales, torch.nn.Parameter(torch.tensor(0.5)))

@@ -1,6 +1,7 @@
 """What all operators share: gradients, devices, threads, streams, graphs and variants."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -129,6 +130,72 @@ def test_negated_views(tensor_path):
     x, values = ref.random_nvfp4("cpu", 8, 32, global_scale=0.5)
     x = tilefish.NVFP4(x.data, x.scales, negated_view(torch.tensor([0.5])))
     assert x.dequantize().double().equal(values)
+
+
+def every_tensor(device):
+    """Calls that take every tensor argument between them, each with its tensors by name."""
+    q, k, v = ref.qkv(device, F16, 2, 4, 16, 2, 2, 16)
+    a, lse = randn(device, F16, 16, 32), torch.randn(2, 2, 4, device=device)
+    b, starts = ref.random_nvfp4(device, 2, 16, 32)[0], ints(device, [0, 3, 8])
+    weight = {"data": b.data, "scales": b.scales, "global_scale": torch.rand(2, device=device)}
+    plan = tilefish.BlockSparse(a, 16)
+
+    def gemm(a, out, bias=None, ends=None, **weight):
+        b = tilefish.NVFP4(**weight)
+        if ends is None:
+            return tilefish.nvfp4_gemm(a, b.prepack(), bias=bias, out=out)
+        return tilefish.nvfp4_grouped_gemm(a, b, ends, out=out)
+
+    def update(values):
+        sparse = tilefish.BlockSparse(a, 16)
+        sparse.update(values)
+        return tilefish.bsr_matmul(sparse, a.T)
+
+    def stored(**weight):
+        state = tilefish.NVFP4(**weight).state_dict()
+        assert not any(x.is_neg() for x in state.values())  # safetensors would lose the sign
+        return tilefish.NVFP4.from_state_dict(state).dequantize()
+
+    return [
+        (tilefish.attention, {
+            "q": q, "k": k, "v": v, "out": q.clone(), "mask": randn(device, F16, 4, 16),
+            "sinks": randn(device, F16, 2), "kv_lengths": ints(device, [9, 16]),
+            "block_table": ints(device, [[1], [0]]),
+        }),
+        (partial(tilefish.attention_varlen, max_seqlen_q=5, max_seqlen_k=5), {
+            "q": q.flatten(0, 1), "k": k[0], "v": v[0], "cu_seqlens_q": starts,
+            "cu_seqlens_k": starts,
+        }),
+        (tilefish.scaled_dot_product_attention, {"query": q, "key": q, "value": q}),
+        (lambda **x: tilefish.merge_attention(**x)[0], {
+            "outs": torch.stack([q, 2 * q]), "lses": torch.stack([lse, -lse]), "out": q.clone(),
+        }),
+        (gemm, {"a": a, "out": a.new_zeros(2, 16, 16), "bias": a[0, :16], **weight}),
+        (gemm, {"a": a, "out": a.new_zeros(16, 16), "ends": ints(device, [3, 16]), **weight}),
+        (stored, weight),
+        (lambda **x: tilefish.quantize_nvfp4(**x).dequantize(), {
+            "x": a, "global_scale": torch.rand(1, device=device),
+        }),
+        (partial(tilefish.bsr_matmul, plan), {"b": a.T, "out": a.new_zeros(16, 16)}),
+        (lambda matrix: tilefish.bsr_matmul(tilefish.BlockSparse(matrix, 16), a.T), {"matrix": a}),
+        (update, {"values": a.view(2, 16, 16)}),
+    ]  # fmt: skip
+
+
+def test_any_tensor_may_be_a_negated_view(device, tensor_path):
+    for call, tensors in every_tensor(device):
+        want = call(**tensors).clone()
+        for name, x in tensors.items():
+            view = torch._neg_view(torch.full_like(x, ref.NAN) if name == "out" else -x)
+            assert call(**tensors | {name: view}).equal(want), name
+            assert name != "out" or view.equal(want)
+
+
+def test_lazy_zeros_are_refused(tensor_path):
+    q, k, v = ref.qkv("cpu", F16)
+    for zeros in torch._efficientzerotensor((2, *v.shape), dtype=F16):
+        with pytest.raises(TypeError, match="v is a Tensor with no memory"):
+            tilefish.attention(q, k, zeros)
 
 
 def test_variants(device, operator):

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from reference import assert_attention, randn
+import tilefish
+from reference import assert_attention, attention, randn
 from tilefish import scaled_dot_product_attention as sdpa
 
 F16 = torch.float16
@@ -46,6 +48,41 @@ def test_leading_dimensions_and_masks(device, q_batch, k_batch, mask_batch, enab
     mask = randn(device, F16, *mask_batch, 9, 21)
     for attn_mask in (None, mask, mask > -0.5):
         check(q, k, v, attn_mask, enable_gqa=enable_gqa)
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("batch", [(2, 3), (3,)])
+@pytest.mark.parametrize(("seq_q", "seq_k"), [(5, 9), (9, 9), (9, 5)])
+def test_causal_biases(device, batch, seq_q, seq_k):
+    q, (k, v) = randn(device, F16, *batch, seq_q, 32), randn(device, F16, 2, *batch, seq_k, 32)
+    parts = [x.reshape(-1, 3, *x.shape[-2:]).transpose(1, 2) for x in (q, k, v)]
+    for bias, top_left in ((causal_upper_left, True), (causal_lower_right, False)):
+        want = attention(*parts, causal=True, top_left=top_left)[0].transpose(1, 2)
+        assert_attention(sdpa(q, k, v, bias(seq_q, seq_k)), want.reshape(q.shape))
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+class Rule(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_masks_that_stand_for_a_rule_are_never_read():
+    q, mask = randn("cpu", F16, 1, 8, 8, 16), torch.randn(8, 8)
+    for run in (lambda m: sdpa(q, q, q, m), lambda m: tilefish.attention(q, q, q, mask=m)):
+        assert run(mask.as_subclass(Labelled)).equal(run(mask))
+        with pytest.raises(TypeError, match="mask is a Rule"):
+            run(mask.as_subclass(Rule))
+    with pytest.raises(TypeError, match="mask is a CausalBias"):
+        tilefish.attention(q, q, q, mask=causal_lower_right(8, 8))
+    with pytest.raises(ValueError, match="causal over 5 queries and 9 keys"):
+        sdpa(q, q, q, causal_lower_right(5, 9))
+    with pytest.raises(ValueError, match="is_causal"):
+        sdpa(q, q, q, causal_lower_right(8, 8), is_causal=True)
 
 
 def test_transposed_inputs(device):

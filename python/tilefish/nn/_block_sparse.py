@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._block_sparse import BlockSparse, bsr_matmul
+from .._block_sparse import BlockSparse
 from .._blocks import Blocks, Pair, block_pair, prune_blocks, to_blocks, value_type
+from .._ops import tracing
 from .._torch import HALF_TYPES, require
 from ._dense import frozen_bias, linear_parts
 from ._state import Stored
@@ -65,7 +66,8 @@ class BlockSparseLinear(Stored):
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
         rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
         out = rows.new_empty(rows.shape[0], self.out_features)
-        bsr_matmul(self.matrix, rows.T, out=out.T)
+        # When compiled, bsr_matmul would write a copy of its `out`.
+        self.matrix._multiply(rows.T, out.T, None, tracing())
         if self.bias is not None:
             out += self.bias
         return out.view(*x.shape[:-1], self.out_features)
