@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import reference as ref
 from models import assert_logits, eager_copy, small_model, transformers
 
-pytest.importorskip("tilefish.transformers")
+attention_forward = pytest.importorskip("tilefish.transformers").attention_forward
 pytestmark = pytest.mark.unpoisoned
 
 
@@ -97,6 +98,36 @@ def test_what_it_cannot_do_raises():
         model.eval().requires_grad_()(ids)
     with pytest.raises(NotImplementedError, match=r"dtype=torch\.bfloat16"):
         model.float()(ids)
+
+
+def test_unknown_keywords_are_refused():
+    model, ids = small_model("llama"), batch(None)[0]
+    model.set_attn_implementation("tilefish")
+    harmless = {"token_type_ids": torch.zeros_like(ids), "output_hidden_states": True, "new": None}
+    assert model(ids, **harmless).logits.equal(model(ids).logits)
+    for value in (ids, 30.0, False):
+        with pytest.raises(NotImplementedError, match="LlamaAttention was given new="):
+            model(ids, new=value)
+
+
+@pytest.mark.parametrize("form", ["none", "bool", "additive"])
+def test_indices_choose_the_keys(form):
+    q, k, v = ref.qkv("cpu", torch.float16, 2, 9, 9)
+    indices, causal = torch.randint(-1, 10, (2, 9, 4)), torch.ones(1, 1, 9, 9).tril()
+    mask = {"none": None, "bool": causal.bool(), "additive": causal.log()}[form]
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    out, _ = attention_forward(torch.nn.Module(), *heads_first, mask, indices=indices)
+    chosen = (indices[..., None] == torch.arange(9)).any(2)[:, None]
+    ref.assert_attention(out, ref.attention(q, k, v, causal=True, mask=chosen)[0])
+
+
+def test_an_fp32_model_runs_under_autocast(device):
+    model, (ids, mask) = small_model("llama").float(), batch("left")
+    wide = eager_copy(model)
+    model.set_attn_implementation("tilefish")
+    with torch.autocast(device, torch.float16):
+        got = model.to(device)(ids.to(device), mask.to(device)).logits.cpu()
+    assert_logits(got[mask == 1], wide(ids, mask).logits[mask == 1])
 
 
 def test_gpt2():
