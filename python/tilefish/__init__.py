@@ -7,7 +7,7 @@ from . import _native, nn
 from ._attention import attention, attention_varlen, merge_attention
 from ._block_sparse import BlockSparse, bsr_matmul
 from ._blocks import prune_blocks
-from ._checkpoint import load_nvfp4
+from ._checkpoint import Checkpoint, load_nvfp4
 from ._nvfp4 import NVFP4, quantize_nvfp4
 from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
 from ._sdpa import scaled_dot_product_attention
@@ -19,6 +19,7 @@ __version__ = _native.version()
 __all__ = [
     "NVFP4",
     "BlockSparse",
+    "Checkpoint",
     "attention",
     "attention_varlen",
     "bsr_matmul",

@@ -6,6 +6,7 @@ early. Tensors are read one at a time, and their scales are never recomputed.
 
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +32,12 @@ COMPRESSED_TENSORS = Dialect("weight_packed", "weight_scale", "weight_global_sca
 _MODELOPT_SCHEMES = ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 _COMPRESSED_FORMATS = ("nvfp4-pack-quantized", "mixed-precision")
 # Each changes what a layer computes, so ignoring one would give wrong results.
-_UNSUPPORTED_PARTS = ("pre_quant_scale", "weight_zero_point", "weight_g_idx", "qweight")
+# ComfyUI's layers have ModelOpt's names, but blocked scales and swapped nibbles.
+FOREIGN_PARTS = ("pre_quant_scale", "weight_zero_point", "weight_g_idx", "qweight", "comfy_quant")
+_COMFY_METADATA = "_quantization_metadata"  # its other way to mark them
+# How other schemes, and stacked experts, end the names of their codes and global scales.
+_PACKED_ENDINGS = ("_packed", "_blocks", "_global_scale", "_scale_2")
+_INTEGER_CODES = ("U8", "I8", "U16", "I16", "U32", "I32")
 # Activations and the KV cache stay in 16 bits, and have no use for their scales.
 _UNNEEDED_PARTS = ("input_scale", "input_global_scale", "k_scale", "v_scale")
 
@@ -73,6 +79,10 @@ def checked_matrix(
     if not (factor.isfinite() & (factor > 0)).all():
         raise ValueError(f"{global_name} is {global_scale.tolist()}; expected positive and finite")
     return NVFP4(data, scales, factor.to(data.device))
+
+
+def _is_scale(name: str) -> bool:
+    return "scale" in name.rpartition(".")[2]
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -135,72 +145,119 @@ def _shards(path: Path) -> tuple[list[Path], dict[str, str]]:
 
 
 class Checkpoint:
-    """The tensors of a file or sharded folder. `layers` has the dialect of each NVFP4 layer."""
+    """The tensors of a safetensors file or sharded folder. Use it in a `with`, which closes them.
+
+    Attributes:
+        layers: the names of the NVFP4 layers, in order.
+        unread: the names of the tensors that a model needs and that have not been read.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        from safetensors import SafetensorError, safe_open
-
         self.path = Path(path)
         files, index = _shards(self.path)
         if self.path.is_dir():
             _check_scheme(self.path)
-        self._open = safe_open
         self._files: dict[str, Path] = {}
-        self._types: dict[str, str] = {}
-        for file in files:
-            try:
-                with safe_open(file, "pt") as shard:
-                    names = shard.keys()
-                    types = {name: shard.get_slice(name).get_dtype() for name in names}
-            except SafetensorError as error:
-                raise ValueError(f"{file} is not a whole safetensors file: {error}") from None
-            if repeated := types.keys() & self._types.keys():
-                raise ValueError(f"{min(repeated)} is in {file} and {self._files[min(repeated)]}")
-            self._types |= types
-            self._files |= dict.fromkeys(types, file)
-        if absent := index.keys() - self._files.keys():
-            raise ValueError(f"{min(absent)} is missing from {self.path / index[min(absent)]}")
-        self.unread = {name for name in self._files if not name.endswith(_UNNEEDED_PARTS)}
-        self.layers = self._find_layers()
-        if not self.layers:
-            raise ValueError(f"{self.path} holds no NVFP4 layer")
+        # Opening a file parses its whole header, so each stays open.
+        self._shards: dict[Path, Any] = {}
+        with ExitStack() as opened:
+            for file in files:
+                self._add(file, opened)
+            if absent := index.keys() - self._files.keys():
+                raise ValueError(f"{min(absent)} is missing from {self.path / index[min(absent)]}")
+            self.unread = {name for name in self._files if not name.endswith(_UNNEEDED_PARTS)}
+            self._dialects = self._find_layers()
+            self._refuse_other_codes()
+            if not self._dialects:
+                raise ValueError(f"{self.path} holds no NVFP4 layer")
+            self._opened = opened.pop_all()
+        self.layers = self._dialects.keys()
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    def _add(self, file: Path, opened: ExitStack) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            shard = self._shards[file] = opened.enter_context(safe_open(file, "pt"))
+        except SafetensorError as error:
+            raise ValueError(f"{file} is not a whole safetensors file: {error}") from None
+        if _COMFY_METADATA in (shard.metadata() or {}):
+            raise NotImplementedError(
+                f"{file} has ComfyUI's {_COMFY_METADATA}; expected plain NVFP4"
+            )
+        names = shard.keys()
+        if repeated := self._files.keys() & names:
+            raise ValueError(f"{min(repeated)} is in {file} and {self._files[min(repeated)]}")
+        self._files |= dict.fromkeys(names, file)
+
+    def _header(self, name: str) -> Any:
+        return self._shards[self._files[name]].get_slice(name)
 
     def _find_layers(self) -> dict[str, Dialect]:
         layers = {}
-        for name, stored in sorted(self._types.items()):
+        for name in sorted(self._files):
             layer, _, part = name.rpartition(".")
+            stored = self._header(name).get_dtype()
             if part == COMPRESSED_TENSORS.data and stored != "U8":
                 raise NotImplementedError(f"{name} has type {stored}; expected NVFP4's U8")
             if part in (COMPRESSED_TENSORS.data, COMPRESSED_TENSORS.global_scale):
                 layers[layer] = COMPRESSED_TENSORS
             elif part == MODELOPT.global_scale or (part == MODELOPT.data and stored == "U8"):
                 layers[layer] = MODELOPT
-            elif part in _UNSUPPORTED_PARTS or part.endswith(MODELOPT.global_scale):
+            elif part in FOREIGN_PARTS:
                 raise NotImplementedError(f"{name} belongs to a scheme other than plain NVFP4")
         return layers
+
+    def _refuse_other_codes(self) -> None:
+        """Quantised tensors that belong to no layer would be left out, or read as numbers."""
+        known = {name for layer in self._dialects for name in self._names(layer)}
+        scaled = {name.rpartition(".")[0] for name in self._files if _is_scale(name)}
+        for name in sorted(self._files.keys() - known):
+            if name.endswith(_UNNEEDED_PARTS):
+                continue
+            header = self._header(name)
+            is_codes = (
+                header.get_dtype() in _INTEGER_CODES
+                and len(header.get_shape()) > 1
+                and name.rpartition(".")[0] in scaled
+                and not _is_scale(name)
+            )
+            if is_codes or header.get_dtype() == "F4" or name.endswith(_PACKED_ENDINGS):
+                raise NotImplementedError(
+                    f"{name} belongs to a scheme other than plain NVFP4, whose layers have "
+                    f"{', '.join(MODELOPT[:3])} or {', '.join(COMPRESSED_TENSORS[:3])}"
+                )
+
+    def _names(self, layer: str) -> tuple[str, str, str]:
+        return self._dialects.get(layer, MODELOPT).names(f"{layer}." if layer else "")
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def tensor(self, name: str) -> Tensor:
+    def _tensor(self, name: str) -> Tensor:
         if name not in self._files:
             raise ValueError(f"{name} is missing from {self.path}")
         self.unread.discard(name)
-        # A tensor is a view of the mapped file. Copying it lets the mapping and its pages go.
-        with self._open(self._files[name], "pt") as shard:
-            tensor: Tensor = shard.get_tensor(name)
-            return tensor.clone()
+        # A tensor is a view of the mapped file, which a copy neither follows nor keeps mapped.
+        tensor: Tensor = self._shards[self._files[name]].get_tensor(name)
+        return tensor.clone()
 
-    def matrix(self, layer: str, device: torch.device | str | int) -> NVFP4:
-        dialect, prefix = self.layers.get(layer, MODELOPT), f"{layer}." if layer else ""
-        tensors = (self.tensor(name).to(device) for name in dialect.names(prefix))
+    def matrix(self, layer: str, device: torch.device | str | int = "cpu") -> NVFP4:
+        """One of `layers`, in the plain layout."""
+        dialect, prefix = self._dialects.get(layer, MODELOPT), f"{layer}." if layer else ""
+        tensors = (self._tensor(name).to(device) for name in self._names(layer))
         return checked_matrix(prefix, dialect, *tensors)
 
     def dense(self, name: str) -> Tensor:
         """A tensor that is not NVFP4. An FP8 weight is decoded, by its one or per-row scales."""
-        x = self.tensor(name)
+        x = self._tensor(name)
         if x.dtype == torch.float8_e4m3fn:
-            scale = self.tensor(f"{name}_scale").float()
+            scale = self._tensor(f"{name}_scale").float()
             if scale.numel() != 1 and scale.shape not in (x.shape[:1], (len(x), 1)):
                 raise NotImplementedError(
                     f"{name}_scale has shape {list(scale.shape)}; expected 1 value or 1 per row"
@@ -221,5 +278,5 @@ def load_nvfp4(
     Layers in 16 bits or FP8 are left out. A missing, misshapen or NaN tensor raises ValueError,
     and another scheme NotImplementedError; both name the culprit.
     """
-    checkpoint = Checkpoint(path)
-    return {layer: checkpoint.matrix(layer, device) for layer in checkpoint.layers}
+    with Checkpoint(path) as checkpoint:
+        return {layer: checkpoint.matrix(layer, device) for layer in checkpoint.layers}

@@ -14,7 +14,6 @@ from ._attention import attention, merge_attention
 from ._nvfp4_gemm import nvfp4_gemm
 from ._torch import require
 from .nn import NVFP4GatedMLP, NVFP4Linear
-from .nn._nvfp4 import section
 
 __all__ = ["TensorParallelMLP", "sharded_attention"]
 
@@ -143,9 +142,9 @@ class TensorParallelMLP(nn.Module):
         rows, bias = slice(16 * first, 16 * end), down.bias if rank == 0 else None
         self.group = group
         self.shard = NVFP4GatedMLP(
-            NVFP4Linear(section(mlp.gate_proj.matrix, rows)),
-            NVFP4Linear(section(mlp.up_proj.matrix, rows)),
-            NVFP4Linear(section(down.matrix, blocks=slice(first, end)), bias),
+            NVFP4Linear(mlp.gate_proj.matrix.section(rows)),
+            NVFP4Linear(mlp.up_proj.matrix.section(rows)),
+            NVFP4Linear(down.matrix.section(blocks=slice(first, end)), bias),
             mlp.activation,
         )
 

@@ -9,6 +9,7 @@ import torch
 import reference as ref
 import tilefish
 
+safetensors = pytest.importorskip("safetensors")
 save_file = pytest.importorskip("safetensors.torch").save_file
 
 E4M3 = torch.float8_e4m3fn
@@ -114,6 +115,55 @@ def test_tensors_of_other_schemes_are_refused(tmp_path, name):
     write_sharded(checkpoint("modelopt")[0] | {name: torch.ones(48, dtype=torch.int32)}, tmp_path)
     with pytest.raises(NotImplementedError, match=name):
         tilefish.load_nvfp4(tmp_path)
+
+
+CODES, SCALES = torch.ones(2, 8, 16, dtype=torch.uint8), torch.ones(2, 8, 2).to(E4M3)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {"mlp.up.comfy_quant": torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)},
+        {"e.gate_up_proj_packed": CODES, "e.gate_up_proj_scale": SCALES},
+        {"e.gate_up_proj_packed": CODES},
+        {"e.gate_up_proj_global_scale": torch.ones(2)},
+        {"e.down_proj": CODES, "e.down_proj_weight_scale": SCALES},
+        {"e.down_proj_blocks": CODES, "e.down_proj_scales": CODES[..., 0].clone()},
+        {"e.weight": CODES.char(), "e.scale": SCALES},
+        {"e.weight": CODES.int(), "e.scales": SCALES.half()},
+        {"mlp.up.second": CODES},
+    ],
+    ids="+".join,
+)
+def test_no_quantised_tensor_is_left_out(dialect, tmp_path, tensors):
+    write_sharded(checkpoint(dialect)[0] | tensors, tmp_path)
+    with pytest.raises(NotImplementedError, match=f"{next(iter(tensors))} belongs to"):
+        tilefish.load_nvfp4(tmp_path)
+
+
+def test_integers_that_are_no_weights_are_left_out(tmp_path):
+    tensors, values = checkpoint("modelopt")
+    tensors |= {"attn.bias": CODES, "embeddings.position_ids": torch.arange(8)[None].int()}
+    write_sharded(tensors, tmp_path)
+    assert list(tilefish.load_nvfp4(tmp_path)) == list(values)
+
+
+def test_comfyui_metadata_is_refused(tmp_path):
+    metadata = {"_quantization_metadata": '{"layers": {"mlp.up": {"format": "nvfp4"}}}'}
+    save_file(checkpoint("modelopt")[0], tmp_path / "model.safetensors", metadata)
+    with pytest.raises(NotImplementedError, match="ComfyUI's _quantization_metadata"):
+        tilefish.load_nvfp4(tmp_path)
+
+
+def test_each_shard_is_opened_once_and_closed(tmp_path, monkeypatch):
+    write_sharded(checkpoint("modelopt")[0], tmp_path)
+    opened, real = [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *x: opened.append(real(*x)) or opened[-1])
+    assert len(tilefish.load_nvfp4(tmp_path)) == 3
+    assert len(opened) == 2
+    for shard in opened:
+        with pytest.raises(safetensors.SafetensorError, match="closed"):
+            shard.keys()
 
 
 @pytest.mark.parametrize(

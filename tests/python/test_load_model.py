@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import architectures
 import reference as ref
 import tilefish
 from models import SIZES, assert_logits, eager_copy, small_model, transformers
@@ -72,6 +73,36 @@ def test_modelopt_folder(device, family, tmp_path, monkeypatch, capsys):
 def test_experts_left_in_16_bits(tmp_path):
     wide = export(small_model("mixtral"), tmp_path, r"q_proj\.weight$")
     check(load_model(tmp_path, progress=False), wide)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_what_transformers_keeps_in_fp32_stays_so(tmp_path, dtype):
+    model = architectures.build("deepseek_v3")
+    bias = model.model.layers[1].mlp.gate.e_score_correction_bias
+    bias.copy_(torch.linspace(7, 7.007, len(bias)))
+    export(model, tmp_path, r"q_b_proj\.weight$")
+    got = load_model(tmp_path, dtype=dtype, progress=False).state_dict()
+    assert got["model.layers.1.mlp.gate.e_score_correction_bias"].equal(bias)
+    for name, x in (
+        type(model).from_pretrained(tmp_path / "decoded", dtype=dtype).state_dict().items()
+    ):
+        assert "q_b_proj" in name or got[name].dtype == x.dtype, name
+
+
+@pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
+def test_a_model_with_its_own_attention(tmp_path, name):
+    model = architectures.build(name).half()
+    wide = export(model, tmp_path, r"mlp\.\w+\.weight$")
+    with pytest.warns(UserWarning, match="uses its own attention"):
+        check(load_model(tmp_path, progress=False), wide)
+
+
+@pytest.mark.parametrize("name, block", [("llama4_text", "feed_forward"), ("gpt_oss", "mlp")])
+def test_experts_that_stay_dense_are_named(name, block):
+    model = torch.nn.ModuleDict({"lm": architectures.build(name), "also": small_model("llama")})
+    experts = [f"lm.model.layers.{i}.{block}.experts" for i in range(4)]
+    with pytest.warns(UserWarning, match=f"stay dense.*Experts.*: {', '.join(experts[1:])}$"):
+        convert_mlps(model, skip=experts[:1])
 
 
 def test_dense_weights_are_never_allocated(tmp_path, monkeypatch):

@@ -95,6 +95,15 @@ def test_experts(device, form):
     assert experts(x[0, :0], index[0, :0], weights[0, :0]).shape == (0, 64)
 
 
+def test_the_weight_of_an_absent_expert_is_not_read(device):
+    experts, x = NVFP4Experts.from_dense([MLP()] * 4).to(device), randn(device, BF16, 3, 64)
+    index = torch.tensor([[4, 4], [-1, 2], [2, 2**40]], device=device)
+    weights = torch.tensor([[ref.NAN, ref.NAN], [ref.INF, 1], [1, ref.NAN]], device=device)
+    got = experts(x, index, weights)
+    assert got[0].equal(torch.zeros_like(x[0])) and got[1:].any(1).all()
+    assert got.equal(experts(x, index, weights.nan_to_num(0, 0)))
+
+
 def test_block_sparse_linear(device, dtype):
     dense = nn.Linear(100, 70).to(device, dtype).requires_grad_(False)
     layer, x = BlockSparseLinear.from_dense(dense, 16, 0.6), randn(device, dtype, 2, 5, 100)
@@ -248,6 +257,15 @@ def test_bad_state_is_refused_by_name(name, key, change, message):
     assert run(module).equal(before)
 
 
+@pytest.mark.parametrize("part", ["comfy_quant", "pre_quant_scale"])
+def test_state_of_another_scheme_is_refused(part):
+    module, state = MODULES["linear"](), MODULES["linear"]().state_dict()
+    before = module.packed.clone()
+    with pytest.raises(RuntimeError, match=f"{part} belongs to another scheme"):
+        module.load_state_dict(state | {part: torch.ones(64)}, strict=False)
+    assert module.packed.equal(before)
+
+
 def test_bad_arguments():
     with pytest.raises(NotImplementedError, match="act_fn is GELU"):
         NVFP4GatedMLP.from_dense(MLP(nn.GELU()))
@@ -320,5 +338,6 @@ def test_convert_leaves_skipped_and_pruned_layers_dense():
     prune.identity(model.second.up_proj, "weight")
     with pytest.raises(TypeError, match="skip is 'first'"):
         convert_mlps(model, skip="first")
-    assert convert_mlps(model, skip=iter(["first"])) == ["second"]
+    with pytest.warns(UserWarning, match=r"stay dense.*: second\.up_proj$"):
+        assert convert_mlps(model, skip=iter(["first"])) == ["second"]
     assert type(model.first.up_proj) is type(model.second.up_proj) is nn.Linear

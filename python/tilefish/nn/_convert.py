@@ -2,24 +2,24 @@
 
 import inspect
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
 
 from .._torch import HALF_TYPES, backend_of, require
-from ._dense import PROJECTIONS, activation_of, is_linear, is_stacked_experts, linear_parts
+from ._dense import PROJECTIONS, activation_of, is_linear, linear_parts, stacked_activation
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
 
 _MLP_NAMES = ("mlp", "ffn", "feed_forward", "feedforward")
 
 
-def replace(model: nn.Module, name: str, module: nn.Module) -> None:
+def _replace(model: nn.Module, name: str, module: nn.Module) -> None:
     parent, _, child = name.rpartition(".")
     setattr(model.get_submodule(parent), child, module.train(model.get_submodule(name).training))
 
 
-def fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
+def _fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
     """`mlp` as a dual GEMM, if its three NVFP4Linear layers are all that it has and does."""
     layers = [getattr(mlp, name, None) for name in PROJECTIONS]
     gate, up, down = layers
@@ -46,6 +46,17 @@ def fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
     return NVFP4GatedMLP(gate, up, down, activation) if same else None
 
 
+def fuse_mlps(model: nn.Module) -> list[str]:
+    """Puts an `NVFP4GatedMLP` in place of each inner module that computes the same from three
+    `NVFP4Linear`, and returns their names."""
+    names = []
+    for name, module in list(require("model", model, nn.Module).named_modules()):
+        if name and (gated := _fused(module)):
+            _replace(model, name, gated)
+            names.append(name)
+    return names
+
+
 def _is_mlp(name: str, module: nn.Module) -> bool:
     if hasattr(module, "experts"):  # its own linear layers are routers, which must stay exact
         return False
@@ -54,6 +65,20 @@ def _is_mlp(name: str, module: nn.Module) -> bool:
         or type(module).__name__.lower().endswith(_MLP_NAMES)
         or all(hasattr(module, projection) for projection in PROJECTIONS)
     )
+
+
+def _is_experts(name: str, module: nn.Module) -> bool:
+    return name.endswith(("expert", "experts")) or type(module).__name__.endswith("Experts")
+
+
+def _dense_owners(name: str, module: nn.Module, skip: Collection[str]) -> Iterator[str]:
+    """The modules in an MLP, or among experts, that hold a dense matrix and are no router."""
+    if name in skip or hasattr(module, "experts") or name.endswith("router"):
+        return
+    if any(weight.squeeze().dim() > 1 for weight in module.parameters(recurse=False)):
+        yield name
+    for child, inner in module.named_children():
+        yield from _dense_owners(f"{name}.{child}".lstrip("."), inner, skip)
 
 
 def _fits(name: str, *input_sizes: int) -> bool:
@@ -84,6 +109,7 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
     An MLP is a module that has `gate_proj`, `up_proj` and `down_proj`, or whose name or class says
     MLP, FFN or feed-forward. Its linear layers become `NVFP4Linear`, and the whole becomes an
     `NVFP4GatedMLP` where that computes the same. Stacked experts become `NVFP4Experts`.
+    A warning names what stays dense in an MLP or among experts.
 
     Args:
         skip: names of modules to leave dense, with all that is inside them.
@@ -97,8 +123,9 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
         raise ValueError(f"skip has {min(unknown)!r}; expected names of the model's modules")
     kept = tuple(f"{name}." for name in skip)
     names = [name for name in names if not f"{name}.".startswith(kept)]
-    stacked = [name for name in names if name and is_stacked_experts(model.get_submodule(name))]
+    stacked = [name for name in names if name and stacked_activation(model.get_submodule(name))]
     mlps = [name for name in names if _is_mlp(name, model.get_submodule(name))]
+    experts = [name for name in names if _is_experts(name, model.get_submodule(name))]
 
     # A replaced weight is gone, so whatever the quantiser would refuse is found before the first.
     for name in stacked:
@@ -108,20 +135,37 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
         for full in _linears(name, model.get_submodule(name), skip):
             _check_weight(f"{full}.weight", linear_parts(model.get_submodule(full))[0])
 
-    converted = []
+    converted, explained = [], set(skip)
     for name in stacked:
         if _fits(name, *model.get_parameter(f"{name}.down_proj").shape[1:]):
-            replace(model, name, NVFP4Experts.from_dense(model.get_submodule(name)))
+            _replace(model, name, NVFP4Experts.from_dense(model.get_submodule(name)))
             converted.append(name)
+        else:
+            explained.add(name)
     for name in reversed(mlps):  # inner ones first
         mlp = model.get_submodule(name)
         for full in _linears(name, mlp, skip):
             layer = model.get_submodule(full)
             if _fits(full, linear_parts(layer)[0].shape[1]):
-                replace(model, full, NVFP4Linear.from_dense(layer))
+                _replace(model, full, NVFP4Linear.from_dense(layer))
                 converted.append(name)
-        if name and (gated := fused(mlp)):
-            replace(model, name, gated)
+            else:
+                explained.add(full)
+        if name and (gated := _fused(mlp)):
+            _replace(model, name, gated)
+    modules = dict(model.named_modules())
+    dense = {
+        owner: type(model.get_submodule(owner)).__name__
+        for name in (*experts, *mlps)
+        if name in modules
+        for owner in _dense_owners(name, modules[name], explained)
+    }
+    if dense:
+        warnings.warn(
+            f"these stay dense, since no NVFP4 module can stand in for a "
+            f"{' or '.join(sorted(set(dense.values())))} of their form: {', '.join(dense)}",
+            stacklevel=2,
+        )
     if not converted:
         raise ValueError(f"model, a {type(model).__name__}, has no dense MLP to convert")
     return [name for name in names if name in converted]

@@ -90,17 +90,21 @@ def required_activation(name: str, module: nn.Module) -> Activation:
     return activation
 
 
-def is_stacked_experts(module: nn.Module) -> bool:
-    """Whether it has only gate_up_proj [E, 2 I, H] and down_proj [E, H, I], and a plain gate."""
-    shapes = {name: weight.shape for name, weight in module.named_parameters()}
+def stacked_activation(experts: nn.Module) -> Activation | None:
+    """The activation of a module that an `NVFP4Experts` can stand in for; None for any other.
+
+    Such a module has only gate_up_proj [E, 2 I, H] and down_proj [E, H, I], and a plain gate.
+    """
+    weights = require("experts", experts, nn.Module).named_parameters()
+    shapes = {name: weight.shape for name, weight in weights}
     if shapes.keys() != {"gate_up_proj", "down_proj"} or len(shapes["down_proj"]) != 3:
-        return False
-    experts, hidden, inner = shapes["down_proj"]
-    activation = activation_of(module)
-    if shapes["gate_up_proj"] != (experts, 2 * inner, hidden) or activation is None:
-        return False
-    if not hasattr(module, "_apply_gate"):
-        return True
+        return None
+    count, hidden, inner = shapes["down_proj"]
+    activation = activation_of(experts)
+    if shapes["gate_up_proj"] != (count, 2 * inner, hidden) or activation is None:
+        return None
+    if not hasattr(experts, "_apply_gate"):
+        return activation
     gate, up = _probe()[None], _probe().roll(9)[None]
-    got = module._apply_gate(torch.cat([gate, up], dim=1))  # type: ignore[operator]
-    return _agree(got, _ACTIVATIONS[activation](gate) * up)
+    got = experts._apply_gate(torch.cat([gate, up], dim=1))  # type: ignore[operator]
+    return activation if _agree(got, _ACTIVATIONS[activation](gate) * up) else None

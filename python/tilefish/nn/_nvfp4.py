@@ -3,43 +3,18 @@
 A module holds its weights only as a prepack. Its state dict has ModelOpt's names and layout.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._checkpoint import MODELOPT, checked_matrix
-from .._nvfp4 import _PLAIN, _PREPACKED, NVFP4, quantize_nvfp4
+from .._checkpoint import FOREIGN_PARTS, MODELOPT, checked_matrix
+from .._nvfp4 import _PLAIN, _PREPACKED, NVFP4, global_scales, quantize_nvfp4
 from .._nvfp4_gemm import _ACTIVATIONS, Activation, nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
 from .._torch import choose, require
-from ._dense import PROJECTIONS, frozen_bias, is_stacked_experts, linear_parts, required_activation
+from ._dense import PROJECTIONS, frozen_bias, linear_parts, required_activation, stacked_activation
 from ._state import Stored
-
-
-def _global_scales(matrix: NVFP4) -> Tensor:
-    """A copy of the global scales, with one for each matrix."""
-    scale = torch.as_tensor(matrix.global_scale, dtype=torch.float32, device=matrix.device)
-    count = matrix.shape[:-2].numel()
-    if scale.numel() not in (1, count):
-        raise ValueError(f"the weight has {scale.numel()} global scales; expected 1 or {count}")
-    return scale.reshape(-1).expand(count).clone(memory_format=torch.contiguous_format)
-
-
-def stack(matrices: Iterable[NVFP4]) -> NVFP4:
-    """Plain matrices of one shape as [count, rows, K]. Each keeps its global scale."""
-    data, scales, factors = zip(
-        *((x.data, x.scales, _global_scales(x)) for x in matrices), strict=True
-    )
-    return NVFP4(torch.stack(data), torch.stack(scales), torch.cat(factors))
-
-
-def section(matrix: NVFP4, rows: slice = slice(None), blocks: slice = slice(None)) -> NVFP4:
-    """Some rows of a matrix, and some of its blocks of 16 along K, with the same values."""
-    plain = matrix if matrix.layout == "plain" else matrix.unpack()
-    assert plain.scales is not None
-    data = plain.data.unflatten(-1, (-1, 8))[..., rows, blocks, :].flatten(-2)
-    return NVFP4(data, plain.scales[..., rows, blocks], plain.global_scale)
 
 
 class NVFP4Weight(Stored):
@@ -56,7 +31,7 @@ class NVFP4Weight(Stored):
     def _hold(self, weight: NVFP4) -> None:
         self.register_buffer("packed", weight.prepack().data, persistent=False)
         # As integers, which a cast of the model to 16 bits leaves alone.
-        bits = _global_scales(weight).view(torch.int32)
+        bits = global_scales(weight).view(torch.int32)
         self.register_buffer("global_scale_bits", bits, persistent=False)
 
     @property
@@ -77,6 +52,9 @@ class NVFP4Weight(Stored):
     def _stored_names(self, prefix: str) -> tuple[str, ...]:
         return MODELOPT.names(prefix)
 
+    def _foreign_names(self, prefix: str) -> tuple[str, ...]:
+        return tuple(prefix + part for part in FOREIGN_PARTS)
+
     def _export(self) -> tuple[Tensor, ...]:
         held = self.matrix
         if self.packed.is_meta:
@@ -84,7 +62,7 @@ class NVFP4Weight(Stored):
         else:
             plain = held.unpack()
         assert plain.scales is not None
-        global_scale = _global_scales(plain).reshape(self.weight_shape[:-2])
+        global_scale = global_scales(plain).reshape(self.weight_shape[:-2])
         return plain.data, plain.scales.view(torch.float8_e4m3fn), global_scale
 
     def _import(self, prefix: str, tensors: list[Tensor], assign: bool) -> None:
@@ -100,7 +78,7 @@ class NVFP4Weight(Stored):
             raise ValueError(f"{prefix}weight is on meta; expected assign=True or to_empty() first")
         else:  # in place, so that a captured graph sees the new values
             self.packed.copy_(weight.to(self.packed.device).prepack().data)
-            self.global_scale_bits.copy_(_global_scales(weight).view(torch.int32))
+            self.global_scale_bits.copy_(global_scales(weight).view(torch.int32))
 
     def extra_repr(self) -> str:
         return f"shape={list(self.weight_shape)}"
@@ -210,14 +188,14 @@ class NVFP4Experts(nn.Module):
         """Quantises a list of gated MLPs, or transformers' stacked `gate_up_proj`, `down_proj`."""
         if isinstance(experts, Sequence | nn.ModuleList):
             return cls._from_list(list(experts))
-        if not is_stacked_experts(require("experts", experts, nn.Module)):
+        if (activation := stacked_activation(experts)) is None:
             raise NotImplementedError(
                 f"experts is a {type(experts).__name__}; expected only gate_up_proj [E, 2 I, H] "
                 "and down_proj [E, H, I], gated by SiLU or tanh GELU"
             )
         weights = (*experts.get_parameter("gate_up_proj").chunk(2, 1), experts.down_proj)
         gate, up, down = (quantize_nvfp4(require("weight", w, Tensor).detach()) for w in weights)
-        return cls(gate, up, down, required_activation("experts", experts))
+        return cls(gate, up, down, activation)
 
     @classmethod
     def _from_list(cls, mlps: list[nn.Module]) -> "NVFP4Experts":
@@ -229,7 +207,7 @@ class NVFP4Experts(nn.Module):
             parts = [linear_parts(mlp.get_submodule(name)) for mlp in mlps]
             if any(bias is not None for _, bias in parts):
                 raise NotImplementedError(f"an expert's {name} has a bias; expected none")
-            return stack(quantize_nvfp4(weight) for weight, _ in parts)
+            return NVFP4.stack(quantize_nvfp4(weight) for weight, _ in parts)
 
         gate, up, down = map(quantized, PROJECTIONS)
         return cls(gate, up, down, activations.pop())
@@ -247,9 +225,9 @@ class NVFP4Experts(nn.Module):
             )
         if top_k_index.is_floating_point():  # topk() returns the weights first
             raise TypeError(f"top_k_index has type {top_k_index.dtype}; expected integers")
-        count = self.num_experts
-        chosen = top_k_index.flatten().long()
-        chosen, order = chosen.masked_fill(chosen < 0, count).sort(stable=True)
+        count, index = self.num_experts, top_k_index.long()
+        absent = (index < 0) | (index >= count)
+        chosen, order = index.masked_fill(absent, count).flatten().sort(stable=True)
         experts = torch.arange(count, device=chosen.device)
         ends = torch.searchsorted(chosen, experts, right=True, out_int32=True)
 
@@ -262,7 +240,8 @@ class NVFP4Experts(nn.Module):
         # Undoing the sort and then summing has a fixed order, which index_add_ does not.
         routed = torch.empty_like(rows).index_copy_(0, order, rows)
         routed = routed.view(*top_k_index.shape, rows.shape[-1])
-        return (routed * top_k_weights.float()[..., None]).sum(-2).to(hidden_states.dtype)
+        weights = top_k_weights.float().masked_fill(absent, 0)  # they may be NaN
+        return (routed * weights[..., None]).sum(-2).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -13,6 +13,10 @@ class Stored(nn.Module):
     def _stored_names(self, prefix: str) -> tuple[str, ...]:
         raise NotImplementedError
 
+    def _foreign_names(self, prefix: str) -> tuple[str, ...]:
+        """Tensors whose presence gives the stored ones another meaning."""
+        return ()
+
     def _export(self) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
@@ -37,7 +41,9 @@ class Stored(nn.Module):
         names = self._stored_names(prefix)
         missing = [name for name in names if name not in state_dict]
         missing_keys += missing
-        if not missing:
+        if foreign := [name for name in self._foreign_names(prefix) if name in state_dict]:
+            error_msgs.append(f"{foreign[0]} belongs to another scheme; expected only {names}")
+        elif not missing:
             assign = local_metadata.get("assign_to_params_buffers", False)
             try:
                 tensors = [require(name, state_dict[name], Tensor).detach() for name in names]

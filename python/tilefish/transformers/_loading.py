@@ -5,6 +5,7 @@ their prepack without being decoded.
 """
 
 import os
+import re
 import threading
 import warnings
 from collections.abc import Sequence
@@ -14,24 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, GenerationConfig
 from transformers.utils import logging
 
-from .._checkpoint import Checkpoint
-from .._nvfp4 import NVFP4
-from .._torch import HALF_TYPES
-from ..nn import NVFP4Experts, NVFP4Linear
-from ..nn._convert import fused, replace
-from ..nn._dense import (
-    PROJECTIONS,
-    is_linear,
-    is_stacked_experts,
-    linear_parts,
-    required_activation,
-)
-from ..nn._nvfp4 import section, stack
+from .. import NVFP4, Checkpoint
+from ..nn import NVFP4Experts, NVFP4Linear, fuse_mlps, stacked_activation
 from ._attention import NAME
 
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 
@@ -42,7 +33,7 @@ def _skeleton(folder: Path, auto_class: Any, dtype: torch.dtype | None, attentio
         del config.quantization_config
     if dtype is None:
         dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    if dtype not in HALF_TYPES:
+    if dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"dtype is {dtype}; expected float16 or bfloat16")
     builder = threading.get_ident()
 
@@ -53,7 +44,21 @@ def _skeleton(folder: Path, auto_class: Any, dtype: torch.dtype | None, attentio
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with register_module_parameter_registration_hook(to_meta):
-        model = auto_class.from_config(config, dtype=dtype, attn_implementation=attention)
+        try:
+            model = auto_class.from_config(config, dtype=dtype, attn_implementation=attention)
+        except KeyError as error:
+            # A model with attention classes of its own looks ours up among them.
+            if error.args != (NAME,):
+                raise
+            warnings.warn(
+                f"{config.model_type} uses its own attention, not Tilefish's", stacklevel=3
+            )
+            model = auto_class.from_config(config, dtype=dtype, attn_implementation="eager")
+    # The tensors that from_pretrained keeps wider, such as a router's bias.
+    for pattern, wide in model._get_dtype_plan(dtype).items():
+        for name, slot in model.state_dict(keep_vars=True).items():
+            if slot.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                slot.data = slot.to(wide)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.eval()
@@ -107,25 +112,25 @@ class _Loader:
             self._loaded[slot] = nn.Parameter(tensor, False) if is_parameter else tensor
         return self._loaded[slot]
 
-    def _linear(self, name: str, linear: nn.Module) -> NVFP4Linear:
-        weight, bias = linear_parts(linear)
-        matrix = self._matrix(weight.shape, name)
-        return NVFP4Linear(matrix, None if bias is None else self._tensor(f"{name}.bias"))
+    def _linear(self, name: str, linear: Any) -> NVFP4Linear:
+        shape = linear.weight.shape
+        matrix = self._matrix(shape[::-1] if isinstance(linear, Conv1D) else shape, name)
+        return NVFP4Linear(matrix, None if linear.bias is None else self._tensor(f"{name}.bias"))
 
-    def _experts(self, name: str, module: nn.Module) -> nn.Module:
+    def _experts(self, name: str, module: nn.Module, activation: Any) -> nn.Module:
         """From a layer for each expert, or from layers with the experts in a leading dimension."""
         down_slot = module.get_parameter("down_proj")
         count, hidden, inner = down_slot.shape
         shapes = (inner, hidden), (inner, hidden), (hidden, inner)
 
         def each(part: int, suffix: str = "") -> list[list[str]]:
-            words = PROJECTIONS[part], _MIXTRAL_PROJECTIONS[part]
+            words = _PROJECTIONS[part], _MIXTRAL_PROJECTIONS[part]
             return [[f"{name}.{e}.{word}{suffix}" for word in words] for e in range(count)]
 
         def projection(part: int) -> NVFP4:
-            if self._layer(whole := f"{name}.{PROJECTIONS[part]}"):
+            if self._layer(whole := f"{name}.{_PROJECTIONS[part]}"):
                 return self._matrix((count, *shapes[part]), whole)
-            return stack(self._matrix(shapes[part], *names) for names in each(part))
+            return NVFP4.stack(self._matrix(shapes[part], *names) for names in each(part))
 
         def dense(part: int) -> Tensor:
             names = each(part, ".weight")
@@ -133,25 +138,26 @@ class _Loader:
 
         if self._layer(f"{name}.gate_up_proj"):
             both = self._matrix((count, 2 * inner, hidden), f"{name}.gate_up_proj")
-            gate, up = section(both, slice(inner)), section(both, slice(inner, None))
+            gate, up = both.section(slice(inner)), both.section(slice(inner, None))
         elif self._layer(f"{name}.gate_proj", *each(0)[0]):
             gate, up = projection(0), projection(1)
         else:
             module.gate_up_proj = nn.Parameter(torch.cat([dense(0), dense(1)], dim=1), False)
             module.down_proj = nn.Parameter(dense(2), False)
             return module
-        return NVFP4Experts(gate, up, projection(2), required_activation(name, module))
+        return NVFP4Experts(gate, up, projection(2), activation)
 
     def load(self, name: str, parts: list[str]) -> None:
         """Fills in the module `name`, whose own tensors are `parts`."""
         module, prefix = self._model.get_submodule(name), f"{name}." if name else ""
-        if is_stacked_experts(module) and not self._stored(f"{name}.gate_up_proj"):
-            replace(self._model, name, self._experts(name, module))
+        activation = stacked_activation(module)
+        if activation and not self._stored(f"{name}.gate_up_proj"):
+            self._model.set_submodule(name, self._experts(name, module, activation).eval())
         elif not (layer := self._layer(name)):
             for part in parts:
                 setattr(module, part, self._tensor(prefix + part))
-        elif is_linear(module):
-            replace(self._model, name, self._linear(name, module))
+        elif type(module) in (nn.Linear, Conv1D):  # a subclass may have its own forward
+            self._model.set_submodule(name, self._linear(name, module).eval())
         else:
             raise NotImplementedError(
                 f"{layer} is NVFP4, and the model has a {type(module).__name__} there; "
@@ -185,18 +191,15 @@ def load_model(
         auto_class: the transformers class that builds the model from its configuration.
         progress: show a progress bar on stderr.
     """
-    checkpoint = Checkpoint(path)
-    if not (checkpoint.path / "config.json").is_file():
-        raise FileNotFoundError(f"{path} has no config.json; expected a model's folder")
-    model = _skeleton(checkpoint.path, auto_class, dtype, attn_implementation)
-    loader = _Loader(checkpoint, model, torch.device(device))
-    modules = loader.modules().items()
-    for name, parts in logging.tqdm(modules, desc="Loading NVFP4 model", disable=not progress):
-        loader.load(name, parts)
-    model.to(device)
-    for name, module in list(model.named_modules()):
-        if gated := fused(module):
-            replace(model, name, gated)
+    with Checkpoint(path) as checkpoint:
+        if not (checkpoint.path / "config.json").is_file():
+            raise FileNotFoundError(f"{path} has no config.json; expected a model's folder")
+        model = _skeleton(checkpoint.path, auto_class, dtype, attn_implementation)
+        loader = _Loader(checkpoint, model, torch.device(device))
+        modules = loader.modules().items()
+        for name, parts in logging.tqdm(modules, desc="Loading NVFP4 model", disable=not progress):
+            loader.load(name, parts)
+    fuse_mlps(model.to(device))
     if unread := sorted(checkpoint.unread):
         warnings.warn(
             f"the model has no place for {len(unread)} tensors: {', '.join(unread[:5])}",
