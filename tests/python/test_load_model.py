@@ -76,8 +76,11 @@ def test_experts_left_in_16_bits(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_what_transformers_keeps_in_fp32_stays_so(tmp_path, dtype):
+def test_what_transformers_keeps_in_fp32_stays_so(tmp_path, dtype, monkeypatch):
     model = architectures.build("deepseek_v3")
+    # Later versions make the bias fp32 from the start, so one more tensor is added to the rule.
+    kept = [*type(model)._keep_in_fp32_modules_strict, "layers.*.kv_a_layernorm"]
+    monkeypatch.setattr(type(model), "_keep_in_fp32_modules_strict", kept)
     bias = model.model.layers[1].mlp.gate.e_score_correction_bias
     bias.copy_(torch.linspace(7, 7.007, len(bias)))
     export(model, tmp_path, r"q_b_proj\.weight$")

@@ -176,7 +176,9 @@ def every_tensor(device):
         (lambda **x: tilefish.quantize_nvfp4(**x).dequantize(), {
             "x": a, "global_scale": torch.rand(1, device=device),
         }),
-        (partial(tilefish.bsr_matmul, plan), {"b": a.T, "out": a.new_zeros(16, 16)}),
+        (partial(tilefish.bsr_matmul, plan), {
+            "b": a.T.contiguous(), "out": a.new_zeros(16, 16),
+        }),
         (lambda matrix: tilefish.bsr_matmul(tilefish.BlockSparse(matrix, 16), a.T), {"matrix": a}),
         (update, {"values": a.view(2, 16, 16)}),
     ]  # fmt: skip
