@@ -372,21 +372,14 @@ static bool attach_workspace(call *c, tlf_exec *exec, size_t bytes) {
     return true;
 }
 
-/* Many calls need no workspace, and a refused call writes nothing. So try without one, and query
- * only after a refusal. */
+/* A call with no workspace may take a slower schedule, so it always gets what its query asks. */
 static bool run_with_workspace(call *c, const entry *op, const void *args, tlf_exec *exec) {
-    tlf_status status = run_once(op, args);
-    if (status == TLF_OK)
-        return true;
-    char refusal[512];
-    snprintf(refusal, sizeof refusal, "%s", tlf_last_error());
-    tlf_call_info info = {.struct_size = sizeof info};
-    if (status != TLF_INVALID_ARGUMENT || !op->query || op->query(args, &info) != TLF_OK ||
-        info.workspace_bytes == 0)
-        return raise_status(status, refusal);
-    if (!attach_workspace(c, exec, info.workspace_bytes))
+    tlf_call_info info = {.struct_size = offsetof(tlf_call_info, problem)};
+    tlf_status status = op->query && exec->backend != TLF_CPU ? op->query(args, &info) : TLF_OK;
+    if (info.workspace_bytes && !attach_workspace(c, exec, info.workspace_bytes))
         return false;
-    status = run_once(op, args);
+    if (status == TLF_OK)
+        status = run_once(op, args);
     return status == TLF_OK || raise_status(status, tlf_last_error());
 }
 

@@ -31,6 +31,11 @@ static const field attention_fields[] = {
     FIELD(max_seqlen_q, 0),
     FIELD(max_seqlen_k, 0),
     VARIANT,
+    FLAG(zero_unused_rows),
+    FIELD(key_block_indices, OPTIONAL),
+    FIELD(key_block_counts, OPTIONAL),
+    FIELD(query_block, 0),
+    FIELD(key_block, 0),
     {0},
 };
 

@@ -8,6 +8,7 @@ from ._attention import attention, attention_varlen, merge_attention
 from ._block_sparse import BlockSparse, bsr_matmul
 from ._blocks import prune_blocks
 from ._checkpoint import Checkpoint, load_nvfp4
+from ._key_blocks import KeyBlocks
 from ._nvfp4 import NVFP4, quantize_nvfp4
 from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
 from ._sdpa import scaled_dot_product_attention
@@ -20,6 +21,7 @@ __all__ = [
     "NVFP4",
     "BlockSparse",
     "Checkpoint",
+    "KeyBlocks",
     "attention",
     "attention_varlen",
     "bsr_matmul",

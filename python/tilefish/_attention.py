@@ -12,8 +12,11 @@ from torch._C import _is_any_autocast_enabled
 from typing_extensions import Unpack
 
 from . import _native
+from ._key_blocks import KeyBlocks, key_block_fields
 from ._ops import OPERATORS, tracing
 from ._torch import HALF_TYPES, PLAIN_TYPES, delivered, require, writable
+
+_DENSE = None, None, 0, 0
 
 
 class _Options(TypedDict, total=False):
@@ -25,6 +28,7 @@ class _Options(TypedDict, total=False):
     mask: Tensor | None
     kv_lengths: Tensor | None
     block_table: Tensor | None
+    key_blocks: KeyBlocks | None
     out: Tensor | None
     variant: str | None
 
@@ -68,6 +72,12 @@ def _new_like(name: str, x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
+def new_result(q: Tensor, v: Tensor) -> Tensor:
+    # Tensors with too few dimensions are left for the library to explain.
+    shape, dim = require("q", q, Tensor).shape, require("v", v, Tensor).shape[-1:]
+    return _new_like("q", q) if shape[-1:] == dim else q.new_empty(size=(*shape[:-1], *dim))
+
+
 def _traced_length(length: int | Tensor) -> int:
     return length.item() if isinstance(length, Tensor) else length  # type: ignore[return-value]
 
@@ -103,6 +113,7 @@ def attention(
     mask: Tensor | None = None,
     kv_lengths: Tensor | None = None,
     block_table: Tensor | None = None,
+    key_blocks: KeyBlocks | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     variant: str | None = None,
@@ -112,6 +123,7 @@ def attention(
     Args:
         q: fp16 or bf16 [batch, seq_q, heads, dim].
         k, v: [batch, seq_k, kv_heads, dim]; with `block_table`, [pages, page_size, kv_heads, dim].
+            v may have a dim of its own, which the result then has.
         causal: hide later keys. The last query is aligned with the last key in use.
         scale: 1 / sqrt(dim) by default.
         window: the keys seen to the left and right of a query's own; -1 leaves a side open.
@@ -120,8 +132,9 @@ def attention(
         mask: bool (True shows a key) or additive, broadcast to [batch, heads, seq_q, seq_k].
         kv_lengths: int32 [batch], the keys in use.
         block_table: int32 [batch, max_pages], each sequence's pages in order.
+        key_blocks: for block-sparse attention, the blocks of keys that each block of queries sees.
         return_lse: also return each row's log-sum-exp, fp32 [batch, heads, seq_q].
-        out: where to write the result, shaped as q.
+        out: where to write the result.
         variant: a kernel from `variants("attention", device)`; None lets the library choose.
     """
     if _is_any_autocast_enabled():
@@ -129,11 +142,12 @@ def attention(
     if mask is not None:
         check_mask("mask", mask)
     traced = tracing()
-    written = _new_like("q", q) if out is None else writable(out, traced)
+    written = new_result(q, v) if out is None else writable(out, traced)
     lse = _new_lse(q) if return_lse else None
     (OPERATORS if traced else _native).attention(
         q, k, v, written, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
-        None, None, 0, 0, variant,
+        None, None, 0, 0, variant, False,
+        *(_DENSE if key_blocks is None else key_block_fields(key_blocks)),
     )  # fmt: skip
     out = written if out is None else delivered(written, out)
     return out if lse is None else (out, lse)
@@ -174,6 +188,7 @@ def attention_varlen(
     mask: Tensor | None = None,
     kv_lengths: Tensor | None = None,
     block_table: Tensor | None = None,
+    key_blocks: KeyBlocks | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     variant: str | None = None,
@@ -181,18 +196,21 @@ def attention_varlen(
     """`attention` over sequences packed end to end as [tokens, heads, dim]; lse is [heads, tokens].
 
     `cu_seqlens_q` and `cu_seqlens_k` are int32 [batch + 1], where each sequence starts. A sequence
-    longer than its `max_seqlen` is cut, and rows that belong to no sequence are not written. With
-    `cu_seqlens_k=None`, k and v are a padded or paged cache, as in `attention`.
+    longer than its `max_seqlen` is cut. Rows that belong to no sequence are 0, with an lse of -inf;
+    in a given `out` they are not written. With `cu_seqlens_k=None`, k and v are a padded or paged
+    cache, as in `attention`.
     """
     if _is_any_autocast_enabled():
         q, k, v, mask, sinks = autocast_inputs(q, k, v, mask, sinks)
     if mask is not None:
         check_mask("mask", mask)
     traced = tracing()
-    written = _new_like("q", q) if out is None else writable(out, traced)
+    written = new_result(q, v) if out is None else writable(out, traced)
     lse = _new_lse(q) if return_lse else None
     if out is not None and written is not out:  # it must keep the rows outside every sequence
         written = OPERATORS._copy(out.detach())
+    if out is not None and lse is not None:
+        lse.fill_(-torch.inf)
     if cu_seqlens_k is None:
         max_seqlen_k = 0
     if traced:
@@ -200,7 +218,8 @@ def attention_varlen(
     (OPERATORS if traced else _native).attention(
         q, k, v, written, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         require("cu_seqlens_q", cu_seqlens_q, Tensor), cu_seqlens_k,
-        max_seqlen_q, max_seqlen_k, variant,
+        max_seqlen_q, max_seqlen_k, variant, out is None,
+        *(_DENSE if key_blocks is None else key_block_fields(key_blocks)),
     )  # fmt: skip
     out = written if out is None else delivered(written, out)
     return out if lse is None else (out, lse)

@@ -178,6 +178,23 @@ def test_varlen_leaves_rows_outside_every_sequence(device, layout):
     assert (out[12:] == 7).all()
 
 
+def test_varlen_zeroes_the_unused_rows_of_a_new_result(device):
+    q, k, v = (x[0] for x in qkv(device, F16, 1, 20, 20))
+    starts = ints(device, [2, 9, 14])
+    out, lse = tilefish.attention_varlen(q, k, v, starts, starts, 6, 6, return_lse=True)
+    for rows in (slice(2), slice(8, 9), slice(14, None)):
+        assert (out[rows] == 0).all()
+        assert (lse[:, rows] == -INF).all()
+    for rows in (slice(2, 8), slice(9, 14)):
+        assert_attention(out[rows], ref.attention(*(x[None, rows] for x in (q, k, v)))[0][0])
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (64, 136)])
+def test_values_with_a_dim_of_their_own(device, dtype, dim, v_dim):
+    q, k, _ = qkv(device, dtype, dim=dim)
+    check_attention(q, k, qkv(device, dtype, dim=v_dim)[2], causal=True)
+
+
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_merge(device, dtype, is_packed):
     q, k, v = qkv(device, dtype, batch=1 if is_packed else 2)
