@@ -1,33 +1,22 @@
-"""Renders the tables of docs/performance.md and the README's headline table from the records.
+"""Renders docs/performance.md's tables and the README's table and chart from bench/results.
 
-Each goes between the lines `<!-- results:begin -->` and `<!-- results:end -->` of its page. The
-README's chart is drawn too.
+Each page's part goes between the lines `<!-- results:begin -->` and `<!-- results:end -->`.
 """
 
 import argparse
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
-from race import record
-from race.record import Record
-from render.headlines import CHART, headline, speed_chart
-from render.races import sections
-from render.tools import stress_sections, tool_sections
+import machine_code
+from harness import record
+from harness.record import Record
+from render import performance, readme, tools
+from suites import SUITES
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
 ROOT = Path(__file__).resolve().parent.parent
-
-
-def performance(records: list[Record]) -> str:
-    return "\n\n".join(section for results in records for section in sections(results))
-
-
-PAGES: dict[str, Callable[[list[Record]], str]] = {
-    "README.md": headline,
-    "docs/performance.md": performance,
-}
 
 
 def splice(page: str, text: str) -> str:
@@ -48,36 +37,56 @@ def renew(path: Path, text: str | None, write: bool) -> bool:
     return True
 
 
+def notices(records: list[Record], built: dict[str, str]) -> Iterator[str]:
+    """The suites that were timed on other kernels. A change to host code alone does not show."""
+    if not built:
+        yield "the library has no GPU kernels to compare with the record"
+        return
+    for results in records:
+        for suite, run in results["suites"].items():
+            if suite in SUITES:
+                own = {k: v for k, v in built.items() if re.search(SUITES[suite].kernels, k)}
+                if changed := machine_code.differences(run["kernels"], own):
+                    count = f"{len(changed)} changed kernels, such as {changed[0]}"
+                    yield f"{suite} on {results['device']} is stale: {count}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
-    parser.add_argument("--check", action="store_true", help="write nothing; fail on a stale page")
+    add = parser.add_argument
+    add("--root", type=Path, default=ROOT, help="the checkout (default: this one)")
+    add("--check", action="store_true", help="write nothing; fail on a stale page")
+    add("--library", type=Path, help="a built libtilefish.so: say which suites ran other kernels")
     arguments = parser.parse_args()
-    path = arguments.root / "bench/results"
+    path = folder = arguments.root / "bench/results"
     stale = []
     try:
-        records = []
-        stress: list[str] = []
-        for path in sorted((arguments.root / "bench/results").glob("*.json")):
+        records, extras = [], []
+        for path in sorted(folder.glob("*.jsonl"), reverse=True):
+            extras += list(tools.tool_sections(path))
+        for path in sorted(folder.glob("*.json")):
             if path.stem.endswith("-stress"):
-                stress += stress_sections(path)
+                extras += list(tools.stress_sections(path))
             else:
                 records.append(record.load(path))
-        records.sort(key=lambda results: (results["backend"] == "cpu", results["device"]))
-        tools: list[str] = []
-        for path in sorted((arguments.root / "bench/results").glob("*.jsonl")):
-            tools += tool_sections(path)
-        for name, render in PAGES.items():
+        # First the GPU on which most suites ran.
+        records.sort(key=lambda r: (r["backend"] == "cpu", -len(r["suites"]), r["device"]))
+        pages = {
+            "README.md": readme.headlines(records),
+            "docs/performance.md": "\n\n".join([*performance.sections(records), *extras]),
+        }
+        for name, text in pages.items():
             path = arguments.root / name
-            page = path.read_text(encoding="utf-8")
-            parts = [render(records), *(tools + stress if render is performance else [])]
-            text = "\n\n".join(filter(None, parts))
-            rendered = splice(page, text or "Nothing has been measured.")
+            rendered = splice(path.read_text("utf-8"), text or "Nothing has been measured.")
             if renew(path, rendered, not arguments.check):
                 stale.append(name)
-        path = arguments.root / CHART
-        if renew(path, speed_chart(records), not arguments.check):
-            stale.append(CHART)
+        path = arguments.root / readme.CHART
+        if renew(path, readme.speed_chart(records), not arguments.check):
+            stale.append(readme.CHART)
+        if arguments.library:
+            path = arguments.library
+            for notice in notices(records, machine_code.hashes(path)):
+                print(f"Notice: {notice}.")
     except KeyError as error:
         sys.exit(f"{path}: a result has no {error}")
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Tables and numbers as the pages show them."""
+"""Tables as the pages show them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     )
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"

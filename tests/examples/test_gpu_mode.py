@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from gpu_mode import CUSTOM_KERNELS
-from race.nvfp4 import decode, random_nvfp4
+from suites.gemm.weights import decode, random_nvfp4
 
 UP_TO_ONE_AND_A_HALF = 0xBB
 

@@ -14,35 +14,36 @@ def render(path, *rows):
 
 
 def tuned(file, untuned_us):
-    search = {"search": "exhaustive", "tried": 9, "wrong": 0, "budget_s": 2}
-    best = {"variant": "fast", "us": 100}
-    return search | {"file": file, "default": {"us": untuned_us}, "best": best}
+    return {"file": file, "default": {"us": untuned_us}, "best": {"us": 100}}
 
 
-def test_each_list_has_its_own_bar(tmp_path):
-    rows = tuned("a/benchmark.txt", 107), tuned("a/benchmark.txt", 100), tuned("a/random.txt", 107)
-    text = render(tmp_path / "gpu-tuning.jsonl", *rows)
-    assert "within 5% of tuned on 1 of 2 shapes (bar missed); the widest gap is 7.0%" in text
-    assert "within 10% of tuned on 1 of 1 shapes (bar met)" in text
-
-
-@pytest.mark.parametrize(("tensor", "verdict"), [(50.1, "met"), (50, "missed"), (None, "missed")])
-def test_the_longest_kernel_meets_the_tensor_bar(tmp_path, tensor, verdict):
-    short = dict.fromkeys(tools.PROFILE_LABELS, 99) | {"name": "short"}
-    long = short | {"name": "long", "duration_us": 300, "tensor_pct": tensor}
-    times = {"variant": "v", "bench_us": 400, "profiler_us": 399, "agree": True}
-    text = render(tmp_path / "gpu-profile.jsonl", times | {"kernels": [short, long]})
-    assert f"(bar 50% {verdict})" in text and "| Duration (us) | 99 | 300 |" in text
-
-
-def test_the_ladder_has_a_line_for_each_rung(tmp_path):
-    shape = {"heads": 8, "seq": 512, "dim": 64, "error": 2.5e-4}
-    slow = shape | {"rung": "Slow", "us": 120.4, "intermediate_bytes": 4194304, "variant": ""}
-    fast = shape | {"rung": "Fast", "us": 5, "intermediate_bytes": 0, "variant": "v"}
-    assert render(tmp_path / "gpu-ladder.jsonl", slow, fast).splitlines()[-2:] == [
-        "| 8 x 512 x 64 | Slow | 120 | 4,194,304 | 2.5e-04 |  |",
-        "| 8 x 512 x 64 | Fast | 5.00 | 0 | 2.5e-04 | `v` |",
+def test_each_list_has_its_own_gains(tmp_path):
+    rows = tuned("a/one.txt", 108), tuned("a/one.txt", 100), tuned("a/two.txt", 107)
+    assert render(tmp_path / "gpu-tuning.jsonl", *rows).splitlines()[-2:] == [
+        "| `one.txt` | 2 | 4.0% | 8.0% |",
+        "| `two.txt` | 1 | 7.0% | 7.0% |",
     ]
+
+
+def test_a_profile_shows_its_longest_kernel(tmp_path):
+    short = {"duration_us": 9, "tensor_pct": 1, "l2_pct": 1, "dram_pct": 1}
+    long = {"duration_us": 300, "tensor_pct": 88.7, "l2_pct": None, "dram_pct": 10}
+    text = render(tmp_path / "gpu-profile.jsonl", {"kernels": [short, long]})
+    assert text.endswith("| `bsr --m 8` | 300 | 89% |  | 10% |")
+
+
+def test_the_ladder_has_a_column_for_each_step(tmp_path):
+    shape = {"heads": 8, "seq": 512, "dim": 64}
+    steps = shape | {"rung": "Slow", "us": 120.4}, shape | {"rung": "Fast", "us": 5}
+    header, _, line = render(tmp_path / "gpu-ladder.jsonl", *steps).splitlines()[-3:]
+    assert header.endswith("| Slow | Fast |") and line == "| 8 x 512 x 64 | 120 | 5.00 |"
+
+
+def test_a_failed_stress_part_is_named(tmp_path):
+    when = {"commit": "abc", "date": "2026"}
+    parts = {"a": when | {"result": "passed"}, "b": when | {"result": "failed"}}
+    (path := tmp_path / "gpu-stress.json").write_text(json.dumps({"device": "G", "parts": parts}))
+    assert "`a` passed at `abc` (2026); `b` failed at" in "".join(tools.stress_sections(path))
 
 
 def test_a_record_is_of_one_gpu(tmp_path):

@@ -1,0 +1,1 @@
+"""Times, verifies and records the rows of bench/suites."""

@@ -1,1 +1,0 @@
-"""The parts of the race between Tilefish and its peers, which `peers.py` runs."""

@@ -1,0 +1,37 @@
+"""The suites. Each is a function that lists rows; nothing here needs PyTorch."""
+
+from typing import NamedTuple
+
+
+class Suite(NamedTuple):
+    rows: str  # module:function
+    kernels: str  # matches the names of the kernels that its times depend on
+
+
+_ATTENTION, _SPARSE = "attention|merge|join", "bsr"
+_GEMM = f"^(?!.*({_ATTENTION}|{_SPARSE}))"
+
+SUITES = {
+    "attention": Suite("suites.attention.rows:rows", _ATTENTION),
+    "linear": Suite("suites.gemm.linear:rows", _GEMM),
+    "experts": Suite("suites.gemm.experts:rows", _GEMM),
+    "attention-small": Suite("suites.attention.rows:small_rows", _ATTENTION),
+    "nvfp4-dual": Suite("suites.gemm.nvfp4:dual_rows", _GEMM),
+    "nvfp4-grouped": Suite("suites.gemm.nvfp4:grouped_rows", _GEMM),
+    "bsr": Suite("suites.sparse.rows:rows", _SPARSE),
+    "bsr-sweep": Suite("suites.sparse.rows:sweep_rows", _SPARSE),
+    "end-to-end": Suite("suites.layers.end_to_end:rows", f"^(?!.*{_SPARSE})"),
+    "accuracy": Suite("suites.accuracy:rows", f"^(?!.*{_SPARSE})"),
+    "eager": Suite("suites.attention.eager:rows", _ATTENTION),
+    "attention-random": Suite("suites.attention.drawn:rows", _ATTENTION),
+    "portable": Suite("suites.portable:rows", "^(?!.*sm90)"),
+    "cpu": Suite("suites.cpu:rows", "^$"),
+}
+HOPPER = [name for name in SUITES if name not in ("attention-random", "portable", "cpu")]
+
+# Released names, and the suites that took over their rows.
+FORMER = {
+    **dict.fromkeys(("attention-sweep", "attention-decode", "attention-varlen"), "attention"),
+    **dict.fromkeys(("nvfp4-small", "nvfp4-sweep", "nvfp4-plain"), "linear"),
+    "bsr-peers": "bsr",
+}

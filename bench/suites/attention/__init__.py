@@ -1,0 +1,1 @@
+"""Attention: the steps, their tensors, and a file for each library that runs them."""

@@ -1,0 +1,231 @@
+"""Each kind of row on small shapes. Times are never judged, only that they exist."""
+
+import math
+import pkgutil
+import re
+from functools import partial
+
+import pytest
+import torch
+from harness import record, worker
+from harness.problem import FP8, FP16, Options, Problem, by_row, installed
+from harness.record import ALONE, OURS
+from render.performance import SHOWN
+from render.readme import HEADLINES
+from suites import FORMER, SUITES, accuracy, cpu
+from suites.attention import drawn, eager
+from suites.attention import rows as attention
+from suites.attention.pytorch import sdpa_contenders
+from suites.attention.rows import decode, dense, mixed, server_peers
+from suites.attention.step import Inputs, Step
+from suites.gemm import experts, linear, nvfp4
+from suites.gemm.weights import Weights
+from suites.layers import end_to_end, stack
+from suites.sparse import peers as sparse_peers
+from suites.sparse import rows as sparse
+
+CPU = torch.device("cpu")
+HEADS = {"heads": 4, "kv_heads": 2, "dim": 64}
+LENGTHS = [37, 1, 300, 62]
+SPARSE = sparse.Shape(16, 0.75, "power-law", 256, 512, 256)
+SHARD = experts.Model(local=4, total=16, top=4, hidden=256, inner=128)
+LAYERS = stack.Sizes(layers=4, hidden=256, inner=768, heads=4, kv_heads=2)
+STEPS = [
+    decode("pages of 1", LENGTHS, page=1, capacity=1000, **HEADS),
+    decode("speculative", [40, 300], 4, **HEADS),
+    decode("window and sinks", LENGTHS, window=32, **HEADS),
+    mixed("mixed", LENGTHS, 50, 70, **HEADS),
+    Step("packed", LENGTHS, LENGTHS, page=0, **HEADS),
+    dense(2, 100, 4, 2, 64, True, "large logits", q_deviation=16),
+    dense(2, 100, 4, 2, 64, True, "padded", mask="padded"),
+    dense(1, 512, 2, 2, 64, False, "blocks", mask="blocks"),
+]
+PROBLEMS = {
+    **{step.name: partial(attention.problem, step, server_peers) for step in STEPS},
+    "small": partial(attention.problem, attention.small(8, 128), sdpa_contenders),
+    "eager": partial(eager.problem, attention.small(2, 16, in_cache=True)),
+    "linear": partial(linear.problem, 60, 512, 1024, False),
+    "gated": partial(linear.problem, 5, 512, 1024, True),
+    "one token": partial(experts.problem, SHARD, 1, False),
+    "zipf": partial(experts.problem, SHARD, 70, True),
+    **{form: partial(nvfp4.dual, form, 30, 512, 1024) for form in nvfp4.FORMS},
+    "grouped": partial(nvfp4.grouped, (8, 40, 24), 512, 512),
+    "bsr": partial(sparse.against_dense, SPARSE, sparse_peers=True),
+    "bsr x bsr": partial(sparse.both_sparse, sparse.Shape(32, 0.5, "random", 512, 512, 512)),
+    "decode layers": partial(end_to_end.problem, LAYERS, 2, 64, False),
+    "prefill layers": partial(end_to_end.problem, LAYERS, 2, 64, True),
+    "attention's error": partial(accuracy.attention, 1, 64),
+    **{f"error, {form}": partial(accuracy.dual, form, 16, 64, 256) for form in nvfp4.FORMS[1:]},
+}
+
+
+def measure(problem, device=CPU, **changes):
+    # flex_attention takes a minute to compile.
+    plan = {"variants": [], "quick": False, "contenders": "^(?!flex)", "rounds": 1} | changes
+    if device.type == "cpu":
+        plan["contenders"] += r"(?!Triton|cuBLASLt|Flash(Infer|MLA|Attention-3)|Humming|Marlin)"
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+        return worker.measure(problem, device, plan, {})
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_each_kind_of_row(name, device):
+    device = torch.device(device)
+    row = measure(PROBLEMS[name](device), device)
+    assert row["us"][OURS] > 0 and not record.is_wrong(row), row
+    assert not any(why.startswith("wrong") for why in row["failed"].values()), row
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(attention.problem, dense(2, 100, 4, 2, 64, True), cpu.sdpa),
+        partial(attention.problem, decode("", [100] * 2, page=0, **HEADS), cpu.sdpa),
+        partial(cpu.dual, 5, 64, 128),
+        partial(cpu.block_sparse, sparse.Shape(32, 0.75, "equal", 64, 256, 256)),
+    ],
+)
+def test_the_cpu_suite_has_its_peer(make):
+    row = measure(make(CPU))
+    assert not row["failed"] and any(name.startswith(cpu.PYTORCH) for name in row["us"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(attention.problem, dense(2, 100, 4, 2, 64, busy_sm=True), server_peers),
+        partial(linear.beside_busy_sm, 1024),
+        partial(sparse.beside_busy_sm, SPARSE),
+    ],
+)
+def test_a_busy_row_is_also_timed_alone(make, device):
+    device = torch.device(device)
+    assert measure(make(device), device, quick=True)["us"].keys() == {OURS, ALONE}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        dense(2, 50, 4, 2, 64, True, fp8=True),
+        dense(2, 50, 4, 1, 96, True, v_dim=64, latent=True),
+        dense(2, 50, 4, 2, 96, True, v_dim=64),
+    ],
+)
+def test_the_reference_of_fp8_and_mla_agrees_with_sdpa(step):
+    x = Inputs(step, CPU)
+    output = cpu.sdpa(x)[cpu.PYTORCH]()(0)
+    assert x.check().error(output) < 1e-5 and x.check().error(output.flip(0)) > 0.5
+
+
+def test_variants_run_side_by_side():
+    row = measure(PROBLEMS["linear"](CPU), variants=["cpu_generic", "nothing"], quick=True)
+    assert row["us"].keys() == {OURS, f"{OURS} #1"}
+    assert row["failed"][f"{OURS} #2"].startswith("refused")
+
+
+@pytest.mark.parametrize(("place", "fault"), [(3, 0.1), (1, math.nan)])
+def test_wrong_broken_and_absent_contenders_get_no_time(device, place, fault):
+    x = torch.ones(4, 8, dtype=FP16, device=device)
+    wrong = x.clone()
+    wrong[place, 7] += fault
+    peers = {
+        "absent": lambda: installed("no_such_peer"),
+        "no library": lambda: installed("no_such_peer/ops.so"),
+        "broken": lambda: 1 / 0,
+        "right": lambda: lambda _: x.clone(),
+    }
+    check = by_row(x[:2].float(), torch.tensor([0, 3], device=device))
+    row = measure(Problem({OURS: lambda _: lambda _: wrong.clone()}, peers, check, 1, 1), x.device)
+    assert record.is_wrong(row) and list(row["us"]) == ["right"]
+    kinds = [why.partition(":")[0] for why in row["failed"].values()]
+    assert kinds == ["wrong", "skipped", "skipped", "failed"]
+    assert "no_such_peer" in row["failed"]["absent"]
+
+
+def test_drawn_batches_follow_the_seed_and_are_valid():
+    def steps(seed):
+        return [row.make.args[0] for row in drawn.rows(Options(seed))]
+
+    assert steps(1) == steps(1) and [s.keys for s in steps(1)] != [s.keys for s in steps(2)]
+    every = [step for seed in range(20) for step in steps(seed)]
+    for s in every:
+        assert all(0 < q <= k <= s.capacity for q, k in zip(s.queries, s.keys, strict=True))
+        assert s.heads % s.kv_heads == 0 and s.nbytes() < 2 << 30
+    row = measure(attention.problem(min(every, key=Step.nbytes), server_peers, CPU))
+    assert OURS in row["us"]
+
+
+def test_routings_are_as_named():
+    torch.manual_seed(0)
+    singles = torch.cat([ids for ids, _ in experts.routings(SHARD, 1, False, CPU)])
+    assert sorted(singles[singles < SHARD.local].tolist()) == [0, 1, 2, 3]
+    for zipf, (low, high) in ((False, (1, 1.4)), (True, (4, 16))):
+        ((ids, weights),) = experts.routings(SHARD, 2000, zipf, CPU)
+        counts = ids.flatten().bincount()
+        assert low <= counts.max() / counts.min() < high and ids.sort().values.diff().all()
+        torch.testing.assert_close(weights.sum(1), torch.ones(2000))
+
+
+def test_the_formats_hold_one_matrix():
+    w = Weights((2, 64, 128), CPU)
+    torch.testing.assert_close(w.values, w.nvfp4.dequantize(torch.bfloat16))
+    codes, exponents, values = w.mxfp4
+    ones = torch.ones(2, 64, 8).to(FP8).view(torch.uint8)
+    scales = (exponents - 127.0).exp2().repeat_interleave(32, -1)
+    assert (nvfp4.decode(codes, ones) * scales).equal(values.float())
+    for other, most in ((values, 0.15), (w.fp8[0].float() * w.fp8[1], 0.04)):
+        assert (other - w.values).norm() / w.values.norm() < most
+
+
+@pytest.mark.parametrize("rows", ["equal", "random", "power-law"])
+def test_sparse_forms_hold_one_matrix(rows):
+    a = sparse.Matrix(sparse.Shape(16, 0.75, rows, 16, 256, 256), CPU)
+    assert len(a.values) == 16 * 4 and a.sparse.to_dense().equal(a.dense)
+    columns, values = sparse_peers.blocked_ell(a.sparse)
+    filled = torch.zeros_like(a.dense).view(16, 16, 16, 16)
+    for i, j in (columns >= 0).nonzero().tolist():
+        filled[i, :, columns[i, j]] = values.view(16, 16, -1, 16)[i, :, j]
+    assert filled.view(256, 256).equal(a.dense)
+    with pytest.raises(ValueError, match="on the host"):
+        sparse_peers.BlockedEllProduct(columns, values, a.dense)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_wrong_attention_in_a_layer_is_caught(prefill):
+    def misses_a_quarter(q, k, v):
+        return end_to_end._ours(q, k[:, 16:], v[:, 16:])
+
+    torch.manual_seed(0)
+    step = end_to_end.Batch(LAYERS, 2, 64, prefill, CPU)
+    want = step.reference()
+    error = by_row(want, torch.arange(len(want))).error
+    assert error(step.call(step.model.ours, misses_a_quarter)(0)) > 2 * end_to_end.TOLERANCE
+
+
+def test_weights_take_9_32nds_of_bf16():
+    model = end_to_end.Model(LAYERS, CPU)
+    dense_bytes = 2 * LAYERS.layers * sum(map(math.prod, LAYERS.matrices))
+    assert model.our_bytes / dense_bytes == pytest.approx(9 / 32, rel=0.01)
+
+
+@pytest.mark.cuda
+def test_fused_glue_matches_plain():
+    glue = pytest.importorskip("suites.layers.glue")
+    normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    rows = normal(6, 4096), normal(6, 4096), normal(4096)
+    torch.testing.assert_close(glue.add_norm(*rows), stack.PLAIN.add_norm(*rows))
+    qkv, tables = normal(6, 6144), stack.rope_tables(16, 128, torch.device("cuda"))
+    caches = normal(2, 2, 8, 16, 128).transpose(2, 3)
+    wanted = caches.clone()
+    got, want = glue.rotate(qkv, *tables, *caches), stack.PLAIN.rotate(qkv, *tables, *wanted)
+    torch.testing.assert_close((got, caches), (want, wanted))
+
+
+def test_the_pages_name_rows_that_exist():
+    rows = {name: [*pkgutil.resolve_name(s.rows)(Options())] for name, s in SUITES.items()}
+    assert all(len({row.name for row in own}) == len(own) for own in rows.values())
+    assert set(FORMER.values()) <= SUITES.keys()
+    for line in HEADLINES:
+        assert any(line.rows in (row.name, *row.groups) for row in rows[line.suite]), line
+    for suite, pattern in SHOWN.items():
+        assert any(re.search(pattern, row.name) for row in rows[suite]), suite
