@@ -6,6 +6,14 @@ from . import ratios
 from .record import Result, is_ours
 
 
+def _cell(row: Result, ours: str) -> str:
+    if ours in row.get("failed", ()):
+        return f"{ratios.form(ours)} {row['failed'][ours].partition(':')[0]}"
+    us, best = row["us"][ours], ratios.best_peer(row, ours)
+    speed = f" {ratios.times(best[1] / us)}" if best else ""
+    return f"{ratios.form(ours)} {ratios.number(us):>5}{speed}"
+
+
 class Console:
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], list[Result]] = defaultdict(list)
@@ -13,16 +21,8 @@ class Console:
 
     def row(self, suite: str, row: Result, device: str) -> None:
         self._rows[suite, device].append(row)
-        cells = [f"{row['name']:<44}"]
-        for ours in filter(is_ours, (*row.get("us", ()), *row.get("failed", ()))):
-            if us := row.get("us", {}).get(ours):
-                best = ratios.best_peer(row, ours)
-                cell = f"{ratios.number(us):>6}" + (
-                    f" {ratios.times(best[1] / us)}" if best else ""
-                )
-            else:
-                cell = row["failed"][ours].partition(":")[0]
-            cells.append(f"{ratios.form(ours)} {cell}".lstrip(" ") if cells[1:] else cell)
+        forms = filter(is_ours, (*row.get("us", ()), *row.get("failed", ())))
+        cells = [f"{row['name']:<44}", *(_cell(row, ours) for ours in sorted(forms))]
         if best := ratios.best_peer(row):
             cells.append(f"| {best[0]} {ratios.number(best[1])}")
         if limit := ratios.limit_us(row, device):
@@ -37,8 +37,7 @@ class Console:
         for (suite, device), rows in self._rows.items():
             for title, count, found in ratios.groups(rows, device):
                 parts = [f"{ratios.times(found.speed)} (lowest {ratios.times(found.lowest)})"]
-                parts += (
-                    [f"{found.share_of_limit:.0%} of the limit"] if found.share_of_limit else []
-                )
+                if found.share_of_limit:
+                    parts.append(f"{found.share_of_limit:.0%} of the limit")
                 parts += [f"{ratios.times(speed)} {name}" for name, speed in found.by_peer.items()]
                 print(f"{suite}: {title} [{count}]: {', '.join(parts)}")

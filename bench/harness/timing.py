@@ -35,7 +35,8 @@ class GraphTimer:
 
     def __init__(self, call: Call, sets: int) -> None:
         self._call = call  # a graph does not keep its inputs alive
-        call(0)  # compiles and loads what it needs
+        for index in range(sets):  # compiles and loads what it needs
+            call(index)
         self._capture(sets, laps=1)
         if (laps := min(MOST_CALLS, int(GRAPH_US / self._replay())) // sets) > 1:
             self._capture(sets, laps)

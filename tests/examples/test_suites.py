@@ -166,6 +166,14 @@ def test_routings_are_as_named():
         torch.testing.assert_close(weights.sum(1), torch.ones(2000))
 
 
+def test_each_format_is_held_against_its_own_weights():
+    layer = linear.Linear(8, 64, 256, False, CPU)
+    own = layer.problem({OURS: None}, {"A FP8": None, "A MXFP4": None}).own_checks
+    output = layer.x @ layer.w.mxfp4[2].T
+    passed = [name for name, check in own.items() if check.error(output) < check.tolerance]
+    assert passed == ["A MXFP4"] and own["A FP8"].tolerance > own[OURS].tolerance
+
+
 def test_the_formats_hold_one_matrix():
     w = Weights((2, 64, 128), CPU)
     torch.testing.assert_close(w.values, w.nvfp4.dequantize(torch.bfloat16))

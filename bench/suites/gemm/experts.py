@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from harness.problem import (
     BF16,
-    TOLERANCE,
     Call,
     Check,
     Options,
@@ -31,7 +30,7 @@ from torch import Tensor
 from tilefish.nn import NVFP4Experts
 
 from . import humming
-from .weights import EIGHT_BIT_TOLERANCE, gated, shared_weights
+from .weights import checks, gated, shared_weights
 
 
 class Model(NamedTuple):
@@ -84,7 +83,7 @@ class Layer:
         sharded = model.local < model.total
         self._expert_map = numbers.where(numbers < model.local, -1) if sharded else None
 
-    def check(self, tolerance: float = TOLERANCE, mxfp4: bool = False) -> Check:
+    def check(self, tolerance: float, mxfp4: bool) -> Check:
         rows, (ids, weights) = sample(len(self.x), 48, self.x.device), self.routings[0]
 
         def reference() -> Tensor:
@@ -180,9 +179,8 @@ def problem(model: Model, tokens: int, zipf: bool, device: torch.device) -> Prob
         for bits, name in humming.NAMES.items()
         for kind, make in (("indexed", layer.humming_indexed), ("grouped", layer.humming_grouped))
     }
-    eight_bit = layer.check(EIGHT_BIT_TOLERANCE, mxfp4=True)
-    checks = {name: eight_bit for name in peers if name.startswith(humming.NAMES[8])}
-    return Problem(ours, peers, layer.check(), *layer.work(), len(layer.routings), checks)
+    own = checks([*ours, *peers], layer.check)
+    return Problem(ours, peers, own[OURS], *layer.work(), len(layer.routings), own)
 
 
 def rows(_: Options) -> Iterator[Row]:

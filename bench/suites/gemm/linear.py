@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from harness.problem import (
     BF16,
-    TOLERANCE,
     Call,
     Check,
     Options,
@@ -29,7 +28,7 @@ from torch import Tensor
 import tilefish
 
 from . import humming, marlin
-from .weights import EIGHT_BIT_TOLERANCE, gated, shared_weights
+from .weights import checks, gated, shared_weights
 
 TOKENS = (1, 16, 32, 64, 128, 256, 512, 2048, 8192)
 LINEARS = {  # N, K, gated, tokens
@@ -64,7 +63,7 @@ class Linear:
         self.product = tilefish.nvfp4_dual_gemm if gate else tilefish.nvfp4_gemm
         self.flop, self.nbytes = 2 * m * self.w.n * k, self.w.nbytes + 2 * m * (k + n)
 
-    def check(self, tolerance: float = TOLERANCE, mxfp4: bool = False) -> Check:
+    def check(self, tolerance: float, mxfp4: bool) -> Check:
         rows = sample(len(self.x), 48, self.x.device)
 
         def reference() -> Tensor:
@@ -74,12 +73,8 @@ class Linear:
         return overall(reference, rows, tolerance)
 
     def problem(self, ours: Ours, peers: Peers, busy_sm: bool = False) -> Problem:
-        checks = {
-            CUBLAS_FP8: self.check(EIGHT_BIT_TOLERANCE),
-            humming.NAMES[8]: self.check(EIGHT_BIT_TOLERANCE, mxfp4=True),
-        }
-        work = self.flop, self.nbytes
-        return Problem(ours, peers, self.check(), *work, self.sets, checks, busy_sm=busy_sm)
+        work, own = (self.flop, self.nbytes), checks([*ours, *peers], self.check)
+        return Problem(ours, peers, own[OURS], *work, self.sets, own, busy_sm=busy_sm)
 
     def ours(self, variant: str | None) -> Call:
         w, count = self.w, 1 + self.gate

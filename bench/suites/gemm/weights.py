@@ -1,11 +1,11 @@
 """One random matrix [N, K], or a stack of experts [E, N, K], in every format."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import torch
-from harness.problem import BF16, FP8
+from harness.problem import BF16, FP8, TOLERANCE, Check
 from torch import Tensor
 
 import tilefish
@@ -36,6 +36,12 @@ def gated(y: Tensor) -> Tensor:
     """The first half of the columns gates the second."""
     gate, up = y.chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
+
+
+def checks(names: Iterable[str], check: Callable[[float, bool], Check]) -> dict[str, Check]:
+    """By its name, a contender gets FP8's tolerance, and MXFP4's values as its reference."""
+    made = cache(check)
+    return {n: made(EIGHT_BIT_TOLERANCE if "FP8" in n else TOLERANCE, "MXFP4" in n) for n in names}
 
 
 class Weights:
