@@ -59,8 +59,9 @@ def _verdict(command: Path, backend: str) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         print(f"tilefish check did not run: {error}")
         return "not run"
-    print("tilefish check:", *(done.stdout + done.stderr).splitlines()[-1:])
-    return "failed" if done.returncode else "passed"
+    verdict = "failed" if done.returncode else "passed"
+    print(f"tilefish check {verdict}", (done.stdout + done.stderr)[-2000:] * bool(done.returncode))
+    return verdict
 
 
 class Recorder:
