@@ -8,13 +8,18 @@ TLF_COST(MERGE_CYCLES_PER_WARP, 65); /* for each that sends its rows */
 TLF_COST(JOIN_CYCLES, 3800);
 TLF_COST(JOIN_CYCLES_PER_SPLIT, 60);
 TLF_COST(QUEUE_CYCLES, 2300);   /* the pass that zeroes the counter, and the first draw */
+TLF_COST(LINE_CYCLES, 1500);    /* a block's measuring of the line */
+TLF_COST(GENERAL_CYCLES, 1500); /* a general kernel starts later */
 TLF_COST(BALANCE_CYCLES, 3000); /* more, for one that also reads the lengths */
 TLF_COST(DRAM_BYTES_PER_CYCLE, 1700);
 TLF_COST(CROWDED_DRAM_SLOWDOWN, 1.06); /* with several blocks loading on one SM */
 
-/* Blocks that stay for several fixed units fall far behind if another kernel holds an SM, or if a
- * mask makes the units unequal. */
-static const double FIXED_ORDER_HANDICAP = 1.03, MASKED_FIXED_ORDER_HANDICAP = 1.25;
+/* Blocks that stay for several fixed units fall far behind if another kernel holds an SM, or if the
+ * units are unequal. */
+static const double FIXED_ORDER_HANDICAP = 1.03, UNEVEN_FIXED_ORDER_HANDICAP = 1.25;
+
+/* Masks are often made of blocks of 128, which other tiles straddle. */
+static const double UNALIGNED_MASK_HANDICAP = 1.15;
 
 enum { SHORT_KEYS = 1024, USUAL_KEYS = 8192 };
 
@@ -60,8 +65,11 @@ static double kind_cycles(model m, tlf_sequences kind) {
            shortest = ceil(fmin(first, last) / (double)splits);
     double step = block_cycles(m, kind, workers);
     double even = (double)units * ((longest + shortest) / 2 * step + each) / (double)workers;
+    /* Large tiles are cut only in their last round, and only where that gains much. */
     if (plan->choice.balance == TLF_ON)
-        return even;
+        return even + (kind.queries * plan->pack > TLF_LIGHT_ROWS
+                           ? fmin(2 * step, shortest * step / 2)
+                           : 0);
     /* Short tiles fill the gaps between long ones. */
     if (plan->choice.queue == TLF_ON && 2 * shortest < longest && units > workers)
         return fmax(even + shortest * step, longest * step + each);
@@ -74,6 +82,7 @@ static double kind_cycles(model m, tlf_sequences kind) {
 /* With `most` keys in one sequence, and `usual` in the others. */
 static double batch_cycles(model m, int64_t usual, int64_t most) {
     const tlf_attention_plan *plan = m.plan;
+    tlf_tile tile = plan->choice.variant->tile;
     tlf_sequences kinds[2];
     tlf_attention_guess(m.shape, kinds);
     double cycles = 0;
@@ -86,13 +95,17 @@ static double batch_cycles(model m, int64_t usual, int64_t most) {
     one.count = 1;
     cycles += kind_cycles(m, longer) - kind_cycles(m, one);
 
-    if (plan->choice.queue == TLF_OFF && plan->choice.balance != TLF_ON &&
-        plan->units > plan->blocks)
-        cycles *= m.shape->list_group ? MASKED_FIXED_ORDER_HANDICAP : FIXED_ORDER_HANDICAP;
-    if (plan->choice.queue == TLF_ON || plan->choice.balance == TLF_ON)
-        cycles += QUEUE_CYCLES;
-    if (plan->choice.balance == TLF_ON)
-        return cycles + BALANCE_CYCLES + TILE_CYCLES + JOIN_CYCLES;
+    bool balances = plan->choice.balance == TLF_ON;
+    if (plan->choice.queue == TLF_OFF && !plan->measures &&
+        (balances || plan->units > plan->blocks))
+        cycles *=
+            m.shape->list_group || balances ? UNEVEN_FIXED_ORDER_HANDICAP : FIXED_ORDER_HANDICAP;
+    if (m.shape->list_group && (128 % tile.columns || 128 % (tile.rows / plan->pack)))
+        cycles *= UNALIGNED_MASK_HANDICAP;
+    cycles += (plan->lists_at ? QUEUE_CYCLES : 0) + (plan->choice.balance ? GENERAL_CYCLES : 0);
+    if (balances)
+        return cycles + (plan->measures ? 0 : BALANCE_CYCLES) +
+               LINE_CYCLES * (1 + m.shape->batch / 256.0) + JOIN_CYCLES;
     if (plan->partial_rows)
         cycles += JOIN_CYCLES + JOIN_CYCLES_PER_SPLIT * plan->choice.splits +
                   8.0 * (double)plan->partial_rows * m.shape->v_dim / DRAM_BYTES_PER_CYCLE;

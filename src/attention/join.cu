@@ -30,20 +30,21 @@ DEVICE bool find_split(const Params &p, FixedOrder<true> &order, int unit, Joint
 }
 
 // False unless the share begins within a tile.
-DEVICE bool find_cut(const Params &p, const tlf_attention_work &work, int share, Joint &j) {
-    int cut = share, head_tile = tlf_take_digit(&cut, p.head_tiles), point = cut * work.share;
-    Spot spot(p, point);
+DEVICE bool find_cut(const Params &p, const Line &line, int share, Joint &j) {
+    int cut = share, head_tile = tlf_take_digit(&cut, p.head_tiles), point = cut * line.share;
+    Spot spot = line.find(p, point);
     if (point == spot.start || point >= spot.start + spot.length)
         return false;
-    int first = (unsigned)spot.start / work.share;
+    int first = (unsigned)spot.start / line.share;
     int first_share = first * p.head_tiles.value + head_tile;
-    j.t = tile_at<true>(p, spot.sequence, spot.s, head_tile, spot.query_tile);
-    j.slices = (unsigned)(spot.start + spot.length - 1) / work.share - first;
+    j.t = tile_at<true>(p, spot.sequence, tlf_sequence_of(&p.batch, spot.sequence), head_tile,
+                        spot.query_tile);
+    j.slices = (unsigned)(spot.start + spot.length - 1) / line.share - first;
     j.parts = j.slices + 1;
     j.slice = cut - first - 1;
-    j.first_slot = slot_of(work, first_share, true);
-    j.second_slot = slot_of(work, first_share + p.head_tiles.value, false);
-    j.slot_step = p.head_tiles.value * work.slot_rows;
+    j.first_slot = slot_of(p, first_share, true);
+    j.second_slot = slot_of(p, first_share + p.head_tiles.value, false);
+    j.slot_step = 2 * p.head_tiles.value * slot_rows(p);
     return true;
 }
 
@@ -74,32 +75,35 @@ DEVICE void join_slice(const Params &p, const Joint &j, int slice, int slices) {
     unsigned groups = THREADS >> lane_bits, lane = threadIdx.x & (lanes - 1);
 #pragma unroll 1
     for (unsigned first = slice * groups; first < cells; first += slices * groups) {
-        unsigned cell = first + (threadIdx.x >> lane_bits), row = cell / columns;
+        unsigned own = first + (threadIdx.x >> lane_bits), cell = min(own, cells - 1),
+                 row = cell / columns;
         SlotParts source = {p, j, (int)row, (int)(cell - row * columns) * DIMS};
         RowPlace place(p, j.t, row);
         uint16_t *out = (uint16_t *)p.out + place.offset(j.t, p.out_strides) + source.dim;
         float *lse = p.lse && !source.dim ? p.lse + place.offset(j.t, p.lse_strides) : nullptr;
         wait_for_prior_grid();
-        Sums sums = sum_lane(source, lane, lanes, cell < cells ? j.parts : 0);
+        release_next_grid(); // any sooner, and its blocks would crowd onto the first idle SMs
+        Sums sums = sum_lane(source, lane, lanes, j.parts);
         sum_group(sums, lanes);
-        if (cell < cells && lane == 0)
+        if (own == cell && lane == 0)
             store_cell(sums, p.dtype, out, lse);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_join(const __grid_constant__ Params p) {
-    release_next_grid();
-    tlf_attention_work work = {.shares = p.units, .slot_rows = p.slot_rows};
-    if (p.balanced)
-        work = *p.work;
-    unsigned bands = tlf_join_bands(work.slot_rows, p.v_dim);
+    Line line;
+    unsigned units = p.units, bands = tlf_join_bands(slot_rows(p), p.v_dim);
+    if (p.balanced) {
+        line.measure(p);
+        units = (line.length + line.share - 1) / (unsigned)line.share * p.head_tiles.value;
+    }
     FixedOrder<true> order;
 #pragma unroll 1
-    for (unsigned job = blockIdx.x; job < work.shares * bands; job += gridDim.x) {
+    for (unsigned job = blockIdx.x; job < units * bands; job += gridDim.x) {
         unsigned unit = job / bands, band = job - unit * bands;
         Joint j;
-        if (p.balanced ? find_cut(p, work, unit, j) : find_split(p, order, unit, j))
+        if (p.balanced ? find_cut(p, line, unit, j) : find_split(p, order, unit, j))
             join_slice(p, j, j.slice * bands + band, j.slices * bands);
     }
     // The next kernel takes this one's end for the end of the whole call.

@@ -7,6 +7,7 @@
 enum {
     LIGHT_SHARE_BYTES = 512 << 10, /* enough to hide a share's start and its partial results */
     ZEROING_BLOCK_BYTES = 256 << 10,
+    JOIN_BLOCKS_PER_SM = 5, /* that its registers allow */
     SECTION_ROUNDS = 3 /* a section then outlasts its longest tile, and its keys still fit L2 */
 };
 
@@ -36,7 +37,7 @@ static void set_schedule(const tlf_attention_problem *problem, const tlf_attenti
     p->draws = plan->choice.queue == TLF_ON;
     p->balanced = plan->choice.balance == TLF_ON;
     p->workers = (int32_t)plan->workers;
-    if ((p->draws || p->balanced) && (p->batch.right != TLF_OPEN_SIDE || plan->list_counts[0]))
+    if ((p->draws || p->balanced) && p->batch.right != TLF_OPEN_SIDE)
         p->section_tiles = SECTION_ROUNDS * p->workers;
     p->most_cuts = plan->most_cuts;
     p->light_share = LIGHT_SHARE_BYTES / (2 * tile.columns * (problem->dim + problem->v_dim));
@@ -80,9 +81,9 @@ static void set_workspace(const tlf_attention_plan *plan, char *workspace,
                           tlf_attention_params *p) {
     if (plan->lists_at)
         p->work = (tlf_attention_work *)workspace;
-    if (p->balanced) {
-        p->cut_ends = (int32_t *)(p->work + 1);
-        p->whole_ends = p->cut_ends + p->batch.size;
+    if (p->balanced && p->work) {
+        p->cuts = (tlf_cut *)(p->work + 1);
+        p->whole_ends = (int32_t *)(p->cuts + p->batch.size);
         p->whole_sequences = p->whole_ends + p->batch.size;
     }
     if (plan->list_counts[0])
@@ -113,11 +114,11 @@ static tlf_grid prepare_grid(const tlf_attention_problem *problem, const tlf_gpu
     return (tlf_grid){.blocks = 1 + zeroing, TLF_PREPARE_THREADS};
 }
 
-static tlf_grid join_grid(const tlf_attention_params *p, const tlf_gpu *gpu) {
-    int64_t units =
-        p->balanced ? (int64_t)TLF_LIGHT_ROUNDS * p->most_cuts * p->head_tiles.value : p->units;
-    int64_t jobs = units * tlf_join_bands(p->slot_rows, p->v_dim);
-    return (tlf_grid){.blocks = (int)tlf_min(jobs, 8 * (int64_t)gpu->sms), TLF_JOIN_THREADS};
+static tlf_grid join_grid(const tlf_attention_plan *plan, int v_dim, const tlf_gpu *gpu) {
+    int64_t jobs =
+        (plan->shares ? plan->shares : plan->units) * tlf_join_bands(plan->slot_rows, v_dim);
+    return (tlf_grid){.blocks = (int)tlf_min(jobs, JOIN_BLOCKS_PER_SM * (int64_t)gpu->sms),
+                      TLF_JOIN_THREADS};
 }
 
 tlf_status tlf_attention_launch(const tlf_attention_problem *problem,
@@ -129,7 +130,7 @@ tlf_status tlf_attention_launch(const tlf_attention_problem *problem,
     set_logits(problem, &p);
     set_tensors(problem, &p);
     set_workspace(plan, workspace, &p);
-    tlf_grid first = prepare_grid(problem, scope->gpu), last = join_grid(&p, scope->gpu);
+    tlf_grid first = prepare_grid(problem, scope->gpu), last = join_grid(plan, p.v_dim, scope->gpu);
     if (!plan->units)
         return problem->zeroes_rows ? tlf_cuda_launch(scope, &prepare_kernel, first, &p) : TLF_OK;
     if (tlf_attention_family_of(v)->describe)

@@ -72,19 +72,20 @@ static bool prefetch_pays(const tlf_attention_shape *s, const tlf_gpu *gpu,
 }
 
 /* A round of shares leaves a few blocks idle, so that one or two busy SMs delay nothing. The line
- * holds a tile of every sequence and up to ten for each block, and its points have 30 bits. */
+ * holds a tile of every sequence and up to 25 for each block, and its points have 30 bits. */
 static int64_t plan_shares(const tlf_attention_shape *s, tlf_attention_plan *plan) {
     int64_t head_tiles = tlf_max(s->heads / plan->pack, 1);
     int64_t longest = tlf_ceil_div(s->keys, plan->choice.variant->tile.columns) + 2;
-    if ((s->batch + 10 * plan->workers) * longest > TLF_MAX_EXTENT ||
+    if ((s->batch + 25 * plan->workers) * longest > TLF_MAX_EXTENT ||
         head_tiles > 4 * plan->workers)
         return 0;
     plan->most_cuts = (int)tlf_max((plan->workers - plan->workers / 33) / head_tiles, 1);
     int64_t round = plan->most_cuts * head_tiles;
-    plan->partial_rows = 2 * round *
-                         tlf_max(TLF_LIGHT_ROUNDS * tlf_min(plan->slot_rows, TLF_LIGHT_ROWS),
-                                 TLF_HEAVY_ROUNDS * plan->slot_rows);
-    return round * TLF_LIGHT_ROUNDS;
+    plan->measures = plan->slot_rows <= TLF_LIGHT_ROWS && plan->choice.queue != TLF_ON;
+    int rounds = plan->measures ? 1 : TLF_LIGHT_ROUNDS;
+    plan->partial_rows =
+        2 * round * tlf_max(rounds * tlf_min(plan->slot_rows, TLF_LIGHT_ROWS), plan->slot_rows);
+    return round * rounds;
 }
 
 static void plan_grid(const tlf_attention_shape *s, tlf_attention_plan *plan) {
@@ -95,7 +96,7 @@ static void plan_grid(const tlf_attention_shape *s, tlf_attention_plan *plan) {
                          &last);
     plan->blocks = plan->units = count_units(s, plan);
     if (c.balance == TLF_ON) {
-        int64_t shares = plan_shares(s, plan);
+        int64_t shares = plan->shares = plan_shares(s, plan);
         plan->blocks = shares + (shares && plan->slot_rows <= TLF_LIGHT_ROWS ? 0 : plan->units);
     } else if (c.splits > plan->cluster) {
         plan->partial_rows = plan->units * plan->slot_rows;
@@ -143,8 +144,8 @@ tlf_attention_plan tlf_attention_lay_out(const tlf_attention_shape *s, const tlf
     plan_grid(s, &plan);
     plan.prefetches = prefetch_pays(s, gpu, &plan);
 
-    int64_t tables = choice.balance == TLF_ON ? 3 * (int64_t)s->batch : 0;
-    if (choice.queue == TLF_ON || choice.balance == TLF_ON)
+    int64_t tables = choice.balance == TLF_ON ? 4 * (int64_t)s->batch : 0;
+    if (choice.queue == TLF_ON || (choice.balance == TLF_ON && !plan.measures))
         plan.lists_at = sizeof(tlf_attention_work) + 4 * (size_t)tables;
     plan.partials_at = (size_t)tlf_round_up((int64_t)plan.lists_at + 4 * plan_lists(s, &plan), 16);
     plan.workspace_bytes =

@@ -16,13 +16,14 @@ typedef struct tlf_attention_plan {
     int64_t blocks;
 
     int slot_rows;
-    int most_cuts; /* see tlf_attention_params */
-    int64_t partial_rows;
+    int most_cuts;                /* see tlf_attention_params */
+    bool measures;                /* whether the blocks balance the work with no first pass */
+    int64_t shares, partial_rows; /* the most of each */
 
     int64_t list_counts[3]; /* by sequence, head tile and query tile; all 0 for no lists */
     int64_t list_entries;   /* in each */
 
-    /* The workspace holds tlf_attention_work, three tables of the batch, and then these. */
+    /* The workspace holds tlf_attention_work, its tables for the batch, and then these. */
     size_t lists_at, partials_at, workspace_bytes;
 } tlf_attention_plan;
 

@@ -30,12 +30,13 @@ extern "C" __global__ void __launch_bounds__(TLF_MERGE_THREADS)
     wait_for_prior_grid();
     release_next_grid();
     for (int64_t first = blockIdx.x * groups; first < p.count; first += gridDim.x * groups) {
-        int64_t index = first + (threadIdx.x >> p.lane_bits), b = index / p.cells.count;
+        int64_t own = first + (threadIdx.x >> p.lane_bits), index = min(own, p.count - 1);
+        int64_t b = index / p.cells.count;
         tlf_cell cell = tlf_cell_at(&p.cells, index - b * p.cells.count);
         CallerParts source = {p, (int)b, cell.layer, cell.row, cell.column * DIMS};
-        Sums sums = sum_lane(source, lane, lanes, index < p.count ? p.part_count : 0);
+        Sums sums = sum_lane(source, lane, lanes, p.part_count);
         sum_group(sums, lanes);
-        if (index < p.count && lane == 0)
+        if (own == index && lane == 0)
             store_cell(sums, p.dtype, source.out_in(p.result),
                        p.result.lse.data && !cell.column ? source.lse_in(p.result) : nullptr);
     }

@@ -44,7 +44,7 @@ template <class Source>
 DEVICE Sums sum_lane(const Source &source, int lane, int lanes, int parts) {
     Sums sums;
 #pragma unroll 1
-    for (int first = lane; first < parts; first += DEPTH * lanes) {
+    for (int first = lane; first - lane < parts; first += DEPTH * lanes) {
         float lses[DEPTH];
         typename Source::Raw raws[DEPTH] = {};
 #pragma unroll

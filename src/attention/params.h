@@ -18,17 +18,22 @@ typedef struct tlf_row_source {
 /* A tile is light if so few of its rows exist that reading the keys is all its work. */
 enum { TLF_LIGHT_ROWS = 32 };
 
-/* The most shares for each running block, where only light tiles are cut and where others are. */
-enum { TLF_LIGHT_ROUNDS = 4, TLF_HEAVY_ROUNDS = 2 };
+/* The most shares that each running block draws, where only light tiles are cut. */
+enum { TLF_LIGHT_ROUNDS = 4 };
 
 /* The head of the workspace, which the first pass writes. schedule.cuh explains it. */
 typedef struct tlf_attention_work {
-    int32_t tiles, shares;
-    int32_t share, length; /* in blocks of keys */
-    int32_t whole_sequences;
+    int32_t tiles, whole_sequences;
+    int32_t share; /* in blocks of keys */
     int32_t slot_rows;
-    int32_t drawn[2]; /* the counters of tiles and of shares */
+    int32_t queued[2]; /* the units in the main queue, and the shares in the early one */
+    int32_t drawn[2];  /* their counters */
 } tlf_attention_work;
+
+/* A sequence's first tiles, which lie on the line, and the length that each has there. */
+typedef struct tlf_cut {
+    int32_t tiles, length;
+} tlf_cut;
 
 typedef struct tlf_attention_params {
     tlf_tensor_map q_map, k_map, v_map; /* with TMA: (dim, head, row, batch or page) */
@@ -49,7 +54,7 @@ typedef struct tlf_attention_params {
     int32_t section_tiles; /* if not 0, about so many tiles at a time go longest first */
     int32_t slot_rows;     /* in a split's partial result */
     int32_t draws;         /* whether blocks take their units from work->drawn */
-    int32_t balanced;      /* whether the first pass makes the units */
+    int32_t balanced;      /* whether the units follow from the lengths */
     int32_t segment;       /* the keys in one TMA box, or 0 to gather them row by row */
     int32_t dim, v_dim;
 
@@ -74,12 +79,13 @@ typedef struct tlf_attention_params {
 
     /* In the workspace; each may be NULL. A partial result is normalised, with a natural lse. */
     tlf_attention_work *work;
-    int32_t *cut_ends, *whole_ends, *whole_sequences; /* [batch] */
-    int32_t *lists;                                   /* see lists.cu */
-    float *partials, *partial_lses; /* [rows of all slots, v_dim], and [the same] */
-    int32_t list_strides[3];        /* by sequence, head tile and query tile */
+    tlf_cut *cuts;                         /* [batch] */
+    int32_t *whole_ends, *whole_sequences; /* [batch] */
+    int32_t *lists;                        /* see lists.cu */
+    float *partials, *partial_lses;        /* [rows of all slots, v_dim], and [the same] */
+    int32_t list_strides[3];               /* by sequence, head tile and query tile */
 
-    /* For the first pass. */
+    /* For a balanced order. */
     int32_t workers;     /* the blocks that run at once */
     int32_t most_cuts;   /* in one round of shares; 0 if no tile may be cut */
     int32_t light_share; /* the blocks of keys that a share should not exceed */

@@ -89,9 +89,10 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
     tlf_choice choice = {v, asked.splits ? asked.splits : 1, .queue = TLF_OFF, .balance = TLF_OFF};
     offer(s, choice);
     offer(s, (tlf_choice){v, choice.splits, .queue = TLF_ON, .balance = TLF_OFF});
-    if (v->choices & TLF_CHOICE_BALANCE)
-        offer(s,
-              (tlf_choice){v, 1, .queue = asked.queue ? asked.queue : TLF_ON, .balance = TLF_ON});
+    if (v->choices & TLF_CHOICE_BALANCE) {
+        offer(s, (tlf_choice){v, 1, .queue = TLF_OFF, .balance = TLF_ON});
+        offer(s, (tlf_choice){v, 1, .queue = TLF_ON, .balance = TLF_ON});
+    }
 
     /* Splits pay only while the tiles are few. */
     tlf_attention_plan whole =

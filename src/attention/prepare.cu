@@ -1,32 +1,32 @@
 // The first pass of attention. Block 0 zeroes the counters and, for a balanced order, shares out
 // the work as schedule.cuh describes. Any other blocks zero the rows that belong to no sequence.
-#include "attention/schedule.cuh"
+#include "attention/line.cuh"
+#include "cuda/ptx/global.cuh"
 #include "cuda/ptx/number.cuh"
 
 constexpr int THREADS = TLF_PREPARE_THREADS, WARPS = THREADS / 32;
 
-// In blocks of keys: what cutting a heavy tile costs, and the least that makes a share.
-constexpr int CUT_COST = 5, LEAST_LIGHT_SHARE = 2, LEAST_HEAVY_SHARE = 4;
+// In blocks of keys: what cutting heavy tiles costs, and the least that makes a share of them.
+constexpr int CUT_COST = 4, LEAST_HEAVY_SHARE = 4;
 
 // One sequence's work, for one tile of heads.
 struct Load {
-    int tiles = 0, longest = 0, shortest = 0;
+    tlf_sequence s = {};
+    int tiles = 0, first = 0, last = 0; // the tiles, and the lengths of two
     bool light = true;
 
     DEVICE Load(const Params &p, int b) {
         if (b >= p.batch.size)
             return;
-        tlf_sequence s = tlf_sequence_of(&p.batch, b);
+        s = tlf_sequence_of(&p.batch, b);
         tiles = tiles_of(p, s.queries);
         light = s.queries <= TLF_LIGHT_ROWS && s.queries * p.pack.value <= TLF_LIGHT_ROWS;
-        int first = max(tile_at<true>(p, b, s, 0, 0).blocks, 1), last = first;
-        if (tiles > 1)
-            last = max(tile_at<true>(p, b, s, 0, tiles - 1).blocks, 1);
-        longest = max(first, last);
-        shortest = min(first, last);
+        first = length_of(p, b, s, 0);
+        last = tiles > 1 ? length_of(p, b, s, tiles - 1) : first;
     }
 
-    DEVICE float blocks() const { return tiles * (0.5f * (longest + shortest) + TILE_OVERHEAD); }
+    DEVICE int longest() const { return max(first, last); }
+    DEVICE float mean() const { return 0.5f * (first + last); }
 };
 
 // The sum of `value` over this thread and those before it. `total` gains the whole block's.
@@ -47,30 +47,31 @@ DEVICE Number block_prefix_sum(Number value, Number &total) {
     return value;
 }
 
-// Each running block's fair part of all the work, and of the heavy tiles alone.
+// Each running block's fair part of the light tiles' work, and of the heavy ones'.
 struct Fair {
-    float all = 0, heavy = 0;
+    float light = 0, heavy = 0;
 
     DEVICE void measure(const Params &p) {
-        float own_all = 0, own_heavy = 0, scale = __fdividef(p.head_tiles.value, p.workers);
+        float own_light = 0, own_heavy = 0, scale = __fdividef(p.head_tiles.value, p.workers);
         for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
             Load load(p, b);
-            own_all += load.blocks() * scale;
-            own_heavy += load.light ? 0 : load.blocks() * scale;
+            (load.light ? own_light : own_heavy) += load.tiles * load.mean() * scale;
         }
-        block_prefix_sum(own_all, all);
+        block_prefix_sum(own_light, light);
         block_prefix_sum(own_heavy, heavy);
     }
 
     // Heavy tiles have large partial results, so they are cut only where whole ones would leave
-    // much of the GPU idle: in the last round of equal tiles, or behind one that is too long.
-    DEVICE bool cuts(const Params &p, const Load &load) const {
+    // much of the GPU idle: the last round of equal tiles, or all if the longest holds up the rest.
+    DEVICE int tiles_to_cut(const Params &p, const Load &load) const {
         if (load.light || !p.most_cuts)
-            return p.most_cuts;
-        bool equal = 4 * load.shortest >= 3 * load.longest;
-        float tile = equal ? __fdividef(load.blocks(), load.tiles) : load.longest + TILE_OVERHEAD;
-        float time = equal ? ceilf(__fdividef(heavy, tile)) * tile : tile;
-        return time > all * (equal ? 1.125f : 1.5f) + CUT_COST;
+            return p.most_cuts ? load.tiles : 0;
+        if (4 * min(load.first, load.last) < 3 * load.longest())
+            return load.longest() > 1.5f * (light + heavy) + CUT_COST ? load.tiles : 0;
+        float rounds = __fdividef(heavy, load.mean());
+        if (ceilf(rounds) * load.mean() <= 1.04f * (light + heavy) + CUT_COST)
+            return 0;
+        return load.tiles - (int)__fdividef(load.tiles * floorf(rounds), rounds);
     }
 };
 
@@ -82,9 +83,9 @@ struct Bins {
     static constexpr int BINS = 128;
     Count *counts;
 
-    DEVICE Count add(const Params &p, const Load &load) const {
-        int bin = BINS - 1 - ((__float_as_int(load.longest) - __float_as_int(1)) >> 21);
-        return atomicAdd(counts + bin, (Count)1 << 32 | load.tiles * p.head_tiles.value);
+    DEVICE Count add(const Params &p, const Load &load, int tiles) const {
+        int bin = BINS - 1 - ((__float_as_int(load.longest()) - __float_as_int(1)) >> 21);
+        return atomicAdd(counts + bin, (Count)1 << 32 | tiles * p.head_tiles.value);
     }
 
     // Turns counts into starts, and returns the total.
@@ -99,53 +100,59 @@ struct Bins {
     }
 };
 
-DEVICE void cut_line(const Params &p, bool heavy, tlf_attention_work &work) {
-    unsigned length = work.length, round = p.most_cuts * p.light_share * (heavy ? 8 : 1);
-    unsigned rounds =
-        min((length + round - 1) / round, heavy ? TLF_HEAVY_ROUNDS : TLF_LIGHT_ROUNDS);
-    unsigned cuts = rounds * p.most_cuts;
-    work.share = max((length + cuts - 1) / cuts, heavy ? LEAST_HEAVY_SHARE : LEAST_LIGHT_SHARE);
-    work.shares = (length + work.share - 1) / work.share * p.head_tiles.value;
+// Shares of the main queue come last, and fill the gaps that the last whole tiles leave: about a
+// third of a tile for each block, since memory could not deliver more. The others may go early.
+DEVICE void cut_line(const Params &p, unsigned length, bool heavy, const Fair &fair,
+                     tlf_attention_work &work) {
+    unsigned round = p.most_cuts * p.light_share;
+    unsigned rounds = heavy ? 1 : min((length + round - 1) / round, TLF_LIGHT_ROUNDS);
+    work.share =
+        share_of(length, rounds * p.most_cuts, heavy ? LEAST_HEAVY_SHARE : LEAST_LIGHT_SHARE);
     work.slot_rows = heavy ? p.slot_rows : min(p.slot_rows, TLF_LIGHT_ROWS);
+    int shares = (length + work.share - 1) / work.share * p.head_tiles.value, early = 0;
+    if (work.tiles) {
+        float tile = __fdividef(fair.heavy * p.workers, work.tiles);
+        early = __fdividef(fmaxf(fair.light - 0.36f * tile, 0) * p.workers, work.share);
+    }
+    work.queued[1] = min(early, shares);
+    work.queued[0] += shares - work.queued[1];
 }
 
 DEVICE void balance(const Params &p, tlf_attention_work &work) {
     __shared__ Bins::Count counts[Bins::BINS];
     Bins bins = {counts};
     Fair fair;
-    bool all_cut = p.slot_rows <= TLF_LIGHT_ROWS && p.most_cuts, heavy = false;
-    if (!all_cut) {
-        if (threadIdx.x < Bins::BINS)
-            counts[threadIdx.x] = 0;
-        fair.measure(p);
-    }
-    for (int b = threadIdx.x; b - (int)threadIdx.x < p.batch.size; b += THREADS) {
+    bool heavy = false;
+    int own = 0, length = 0;
+    if (threadIdx.x < Bins::BINS)
+        counts[threadIdx.x] = 0;
+    fair.measure(p);
+    for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
         Load load(p, b);
-        bool cut = fair.cuts(p, load);
-        heavy |= cut && !load.light;
-        if (!cut && load.tiles)
-            bins.add(p, load);
-        int end =
-            block_prefix_sum(cut ? load.tiles * (load.longest + TILE_OVERHEAD) : 0, work.length);
-        if (b < p.batch.size)
-            p.cut_ends[b] = end;
+        tlf_cut cut = {fair.tiles_to_cut(p, load), load.first};
+        if (cut.tiles > 1)
+            cut.length = max(cut.length, length_of(p, b, load.s, cut.tiles - 1));
+        if (cut.tiles < load.tiles)
+            bins.add(p, load, load.tiles - cut.tiles);
+        heavy |= cut.tiles && !load.light;
+        own += cut.tiles * cut.length;
+        p.cuts[b] = cut;
     }
-    if (!all_cut) {
-        heavy = __syncthreads_or(heavy);
-        Bins::Count total = bins.accumulate();
-        work.whole_sequences = total >> 32;
-        work.tiles = (int)total;
-        for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
-            Load load(p, b);
-            if (p.cut_ends[b] > (b ? p.cut_ends[b - 1] : 0) || !load.tiles)
-                continue;
-            Bins::Count start = bins.add(p, load);
+    heavy = __syncthreads_or(heavy);
+    block_prefix_sum(own, length);
+    Bins::Count total = bins.accumulate();
+    work.whole_sequences = total >> 32;
+    work.queued[0] = work.tiles = (int)total;
+    for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
+        Load load(p, b);
+        if (int tiles = load.tiles - p.cuts[b].tiles) {
+            Bins::Count start = bins.add(p, load, tiles);
             p.whole_sequences[start >> 32] = b;
-            p.whole_ends[start >> 32] = (int)start + load.tiles * p.head_tiles.value;
+            p.whole_ends[start >> 32] = (int)start + tiles * p.head_tiles.value;
         }
     }
-    if (work.length)
-        cut_line(p, heavy, work);
+    if (length)
+        cut_line(p, length, heavy, fair, work);
 }
 
 // A warp zeroes these rows of a packed output.
@@ -187,8 +194,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     wait_for_prior_grid();
     if (blockIdx.x > 0)
         return zero_unused_rows(p);
-    tlf_attention_work work = {};
-    if (p.balanced)
+    tlf_attention_work work = {.share = 1};
+    if (p.cuts)
         balance(p, work);
     if (p.work && threadIdx.x == 0)
         *p.work = work;

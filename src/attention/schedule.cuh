@@ -5,19 +5,15 @@
 // read the same K and V, which keeps those in L2. Under a causal mask, a block that draws takes the
 // longest tiles first; one that does not takes a long tile and the matching short one as a unit.
 //
-// A balanced order comes from prepare.cu, which reads the lengths. It leaves some sequences whole,
-// the longest first, and each of their tiles is a unit. It lays the others' tiles end to end, and
-// cuts that line into equal shares. A share, for one tile of heads, is a unit too. A tile that a
-// cut falls in leaves a partial result for each share, and join.cu merges them.
+// A balanced order follows from the lengths. Its first units are whole tiles, the longest
+// sequence's first. The other tiles lie on a line, and a share of that, for one tile of heads, is a
+// unit too. A tile that a cut falls in leaves a partial result for each share, and join.cu merges
+// them.
 #pragma once
 
-#include "attention/tile.cuh"
+#include "attention/line.cuh"
 #include "cuda/ptx/global.cuh"
 #include "cuda/search.cuh"
-
-// On the line, each tile has the length of its sequence's longest, and then this much for its
-// start and its end.
-constexpr int TILE_OVERHEAD = 1;
 
 // From a number among `lanes` runs of `tiles` tiles to a lane, which it returns, and a rank in it.
 // A section of lanes goes rank by rank. The short section is the first, so that the last can even
@@ -99,54 +95,26 @@ class FixedOrder {
     }
 };
 
-// The tile that covers a point of the line.
-struct Spot {
-    int sequence, query_tile;
-    int start, length; // without the overhead
-    tlf_sequence s;
-
-    DEVICE Spot(const Params &p, int point) {
-        sequence = find_end(p.cut_ends, p.batch.size, point);
-        s = tlf_sequence_of(&p.batch, sequence);
-        start = sequence ? p.cut_ends[sequence - 1] : 0;
-        unsigned step = p.cut_ends[sequence] - start;
-        query_tile = 0;
-        if (s.queries > p.tile_queries.value) {
-            step /= tiles_of(p, s.queries);
-            query_tile = (point - start) / step;
-            start += query_tile * step;
-        }
-        length = step - TILE_OVERHEAD;
-    }
-};
-
-// A share has a slot for the tile that an earlier share began, and one for the tile that it begins
-// and leaves unfinished.
-DEVICE int slot_of(const tlf_attention_work &work, int share, bool begins) {
-    return (begins ? work.shares + share : share) * work.slot_rows;
-}
-
 // A whole warp walks this together. DRAWS says whether the kernel can share what one warp draws.
 template <bool GENERAL, bool DRAWS>
 class Schedule {
     FixedOrder<GENERAL> fixed;
+    Line line;
     int unit = blockIdx.x - gridDim.x;
     int resume = 0; // if the unit has more: 1 for a pair, or the next point of the line
 
-    // Shares are mostly bound by memory and whole tiles by arithmetic. So three blocks in eight,
-    // enough to keep memory busy, take shares while there are any, and the two kinds overlap.
+    // Light shares are bound by memory and whole tiles by arithmetic. So some shares have an early
+    // queue, which three blocks in eight prefer: enough to keep memory busy beside the tiles.
     static DEVICE int draw_balanced(const Params &p) {
-        bool shares = blockIdx.x % 8 < 3 || p.slot_rows <= TLF_LIGHT_ROWS;
-        if (32 * lane_index() < p.batch.size)
-            prefetch_to_l1(p.cut_ends + 32 * lane_index());
-        int tiles = p.work->tiles, count = p.work->shares;
+        int main = p.work->queued[0], shares = p.work->queued[1];
+        bool early = blockIdx.x % 8 < 3 && shares;
 #pragma unroll 1
-        for (int tries = 0; tries < 2; tries++, shares = !shares) {
-            int number = draw_number(p.work->drawn + shares);
-            if (number < (shares ? count : tiles))
-                return shares ? tiles + number : number;
+        for (int tries = shares ? 2 : 1; tries > 0; tries--, early = !early) {
+            int number = draw_number(p.work->drawn + early);
+            if (number < (early ? shares : main))
+                return early ? main + number : number;
         }
-        return tiles + count;
+        return main + shares;
     }
 
     DEVICE void take_unit(const Params &p) {
@@ -158,39 +126,43 @@ class Schedule {
 
     static DEVICE Tile whole_tile(const Params &p, int index) {
         int entry = find_end(p.whole_ends, p.work->whole_sequences, index);
-        int sequence = p.whole_sequences[entry];
-        index -= entry ? p.whole_ends[entry - 1] : 0;
+        int sequence = p.whole_sequences[entry], start = entry ? p.whole_ends[entry - 1] : 0;
         tlf_sequence s = tlf_sequence_of(&p.batch, sequence);
-        int tiles = tiles_of(p, s.queries),
-            head_tile = take_lane(p, index, p.head_tiles.value, tiles);
-        Tile t = listed_tile_at<true>(p, sequence, s, head_tile, tiles - 1 - index);
+        index -= start;
+        int head_tile = take_lane(p, index, p.head_tiles.value,
+                                  tlf_quotient(p.whole_ends[entry] - start, p.head_tiles));
+        Tile t =
+            listed_tile_at<true>(p, sequence, s, head_tile, tiles_of(p, s.queries) - 1 - index);
         keep_blocks(t, 0, t.blocks);
         return t;
     }
 
-    // The share's next piece. False if that is only a tile's overhead.
-    DEVICE bool next_piece(const Params &p, int share, Tile &t) {
-        const tlf_attention_work &work = *p.work;
-        int cut = share, head_tile = tlf_take_digit(&cut, p.head_tiles);
-        int point = resume ? resume : cut * work.share;
-        int end = min((cut + 1) * work.share, work.length);
-        Spot spot(p, point);
+    // The next piece of a share that begins at `first`. False if that is only a tile's overhead.
+    DEVICE bool next_piece(const Params &p, int share, int first, int head_tile, Tile &t) {
+        int point = resume ? resume : first, end = min(first + line.share, line.length);
+        Spot spot = line.find(p, point);
         resume = spot.start + spot.length + TILE_OVERHEAD;
         resume = resume < end ? resume : 0;
         int from = point - spot.start, to = end - spot.start;
         if (from >= spot.length)
             return false;
-        t = listed_tile_at<true>(p, spot.sequence, spot.s, head_tile, spot.query_tile);
+        t = listed_tile_at<true>(p, spot.sequence, tlf_sequence_of(&p.batch, spot.sequence),
+                                 head_tile, spot.query_tile);
         // A tile may have fewer blocks than its length. Both sides of a cut round alike.
         float ratio = __fdividef(t.blocks, spot.length);
         keep_blocks(t, __float2int_rn(from * ratio),
                     to < spot.length ? __float2int_rn(to * ratio) : t.blocks);
         t.split = from;
-        t.slot = from || to < spot.length ? slot_of(work, share, !from) : -1;
+        t.slot = from || to < spot.length ? slot_of(p, share, !from) : -1;
         return true;
     }
 
   public:
+    DEVICE explicit Schedule(const Params &p) {
+        if (GENERAL && p.balanced)
+            line.measure(p);
+    }
+
     DEVICE bool next(const Params &p, Tile &t) {
 #pragma unroll 1
         for (;;) {
@@ -198,12 +170,15 @@ class Schedule {
                 take_unit(p);
             if (!GENERAL || !p.balanced)
                 return fixed.find(p, unit, resume, t);
-            int share = unit - p.work->tiles;
-            if (share >= p.work->shares)
-                return false;
-            if (share < 0)
+            int share = unit - (p.cuts ? p.work->tiles : 0), cut = share;
+            if (share < 0) {
                 t = whole_tile(p, unit);
-            if (share < 0 || next_piece(p, share, t))
+                return true;
+            }
+            int head_tile = tlf_take_digit(&cut, p.head_tiles);
+            if ((int64_t)cut * line.share >= line.length)
+                return false;
+            if (next_piece(p, share, cut * line.share, head_tile, t))
                 return true;
         }
     }

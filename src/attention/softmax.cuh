@@ -48,9 +48,9 @@ struct Softmax {
     }
 
   private:
-    // bf16 has fp32's range, of which this leaves 2^88 to the values.
+    // bf16 has fp32's range, of which this leaves 2^68 to the values.
     template <class T>
-    static constexpr float LARGEST_SUM = T::DTYPE == TLF_BF16 ? 0x1p40f : 0x1p13f;
+    static constexpr float LARGEST_SUM = T::DTYPE == TLF_BF16 ? 0x1p60f : 0x1p13f;
 
     // Folding the reference into one FMA rounds it, by 2^-16 of a weight at this size. A larger one
     // is subtracted first, and follows the maximum in every block.

@@ -192,7 +192,7 @@ struct Attention {
     };
 
     static DEVICE void run(const Params &p) {
-        Schedule<GENERAL, false> schedule;
+        Schedule<GENERAL, false> schedule(p);
 #pragma unroll 1
         for (Tile t = {}; schedule.next(p, t);) {
             Warp(p, t).run();

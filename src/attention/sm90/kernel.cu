@@ -107,8 +107,8 @@ struct Attention {
         }
 
         // The last block's P V and the next one's Q K^T. The first step has only the one, and the
-        // last only the other.
-        DEVICE void multiply(bool output, bool accumulate, bool scores) {
+        // last only the other. Returns the next block, which it looks up while they run.
+        DEVICE int multiply(bool output, bool accumulate, bool scores) {
             if (output)
                 v_ring.wait_full();
             if (scores)
@@ -130,6 +130,7 @@ struct Attention {
                 wgmma_commit();
             }
             pass_turn(index);
+            int block = scores ? S::Source::block(p, number) : 0;
             wgmma_wait<0>();
             pin(o), pin(weights), pin(s);
             if (output) {
@@ -144,6 +145,7 @@ struct Attention {
                 q_ring.release();
                 q_ring.advance();
             }
+            return block;
         }
 
         DEVICE void run() {
@@ -154,8 +156,7 @@ struct Attention {
             bool live = true, fresh = true, pending = false, accumulate = false;
 #pragma unroll 1
             for (;; pending = true) {
-                int block = live ? S::Source::block(p, number) : 0;
-                multiply(pending, accumulate, live);
+                int block = multiply(pending, accumulate, live);
                 if (fresh) {
                     if (MERGES && pending && p.cluster > 1)
                         return merge_in_cluster<T, GENERAL>(p, S::published(tile - 1), row, softmax,

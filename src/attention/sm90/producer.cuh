@@ -14,9 +14,9 @@
 template <class S>
 DEVICE void find_tiles(const Params &p) {
     Ring<1> ring(shared_base() + S::TILE_RING_AT);
-    Schedule<S::GENERAL, true> schedule;
     if (S::GENERAL || p.draws)
         wait_for_prior_grid();
+    Schedule<S::GENERAL, true> schedule(p);
 #pragma unroll 1
     for (int count = 0;; count++, ring.advance()) {
         Tile t = {};
@@ -149,9 +149,11 @@ struct KeyLoader {
         constexpr uint32_t NOWHERE = ~0u;
         const tlf_row_source &source = VALUES ? p.v : p.k;
         uint32_t offsets[(S::KEYS + 31) / 32];
+        bool found = true;
 #pragma unroll
         for (int row = 0; row < S::KEYS; row += 32) {
-            auto at = Source::in_pages(p, t, key + row + lane_index());
+            auto at = Source::in_pages(p, t, key + min(row + lane_index(), S::KEYS - 1));
+            found &= at.outer >= 0;
             offsets[row / 32] = at.outer < 0 ? NOWHERE
                                              : at.outer * (uint32_t)(source.strides.batch >> 3) +
                                                    at.row * (uint32_t)(source.strides.row >> 3);
@@ -163,15 +165,24 @@ struct KeyLoader {
         const uint4 *from = (const uint4 *)(source.data + head() * source.strides.head) + piece;
         uint32_t to = stage() + swizzled_piece(lane_index() / 8, piece);
         ring.wait_empty();
+        auto copy_rows = [&](bool all) {
 #pragma unroll
-        for (int row = 0; row < S::KEYS; row += 4) {
-            uint32_t offset =
-                __shfl_sync(ALL_LANES, offsets[row / 32], row % 32 + lane_index() / 8);
+            for (int row = 0; row < S::KEYS; row += 4) {
+                uint32_t offset =
+                    __shfl_sync(ALL_LANES, offsets[row / 32], row % 32 + lane_index() / 8);
+                const uint4 *at; // the compiler would take four instructions
+                asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(at) : "r"(offset), "l"(from));
 #pragma unroll
-            for (int strip = 0; strip < STRIPS; strip++)
-                copy_async((to ^ row % 8 * 16) + row * 128 + strip * S::KV_STRIP,
-                           from + offset + 8 * strip, offset != NOWHERE && 64 * strip < columns);
-        }
+                for (int strip = 0; strip < STRIPS; strip++) {
+                    uint32_t place = (to ^ row % 8 * 16) + row * 128 + strip * S::KV_STRIP;
+                    all ? copy_async(place, at + 8 * strip)
+                        : copy_async(place, at + 8 * strip,
+                                     offset != NOWHERE && 64 * strip < columns);
+                }
+            }
+        };
+        __all_sync(ALL_LANES, found && columns > 64 * (STRIPS - 1)) ? copy_rows(true)
+                                                                    : copy_rows(false);
         barrier_arrive_after_copies(ring.full());
     }
 
