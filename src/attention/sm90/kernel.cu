@@ -187,23 +187,25 @@ struct Attention {
     };
 
     static DEVICE void set_up(const Params &p, int warp) {
+        int loaders = S::gathers(p) ? 32 * GATHERERS : 1;
         if (warp == 0 && elect_one()) {
             prefetch_map(p.q_map);
             prefetch_map(p.k_map);
             prefetch_map(p.v_map);
         }
         if (warp == 1) {
-            Ring<STAGES>(shared_base() + S::K_RING_AT).init(S::gathers(p) ? 32 : 1, 4 * CONSUMERS);
-            Ring<STAGES>(shared_base() + S::V_RING_AT).init(S::gathers(p) ? 32 : 1, 4 * CONSUMERS);
-        }
-        if (warp == 2) {
-            Ring<1>(shared_base() + S::TILE_RING_AT).init(1, 3);
             Ring<S::Q_STAGES>(shared_base() + S::Q_RING_AT).init(1, 4 * CONSUMERS);
+            Ring<STAGES>(shared_base() + S::K_RING_AT).init(loaders, 4 * CONSUMERS);
+            Ring<STAGES>(shared_base() + S::V_RING_AT).init(loaders, 4 * CONSUMERS);
         }
         if (MERGES && p.cluster > 1 && warp >= 4 && elect_one())
             barrier_init(inbox_of(warp - 4).barrier, 1);
+    }
+
+    // Every warp comes here once, before it uses another's barriers.
+    static DEVICE void meet(const Params &p) {
         barrier_init_fence();
-        __syncthreads();
+        named_sync(0, THREADS);
         if (MERGES && p.cluster > 1) {
             cluster_arrive_relaxed();
             cluster_wait();
@@ -216,10 +218,14 @@ struct Attention {
         if (warp < 4) {
             if (MOVES_REGISTERS)
                 shrink_registers<PRODUCER_REGISTERS>();
-            produce<S>(p, warp);
+            if (warp == 3)
+                return find_tiles<S>(p, [&] { meet(p); });
+            meet(p);
+            load_tiles<S>(p, warp);
         } else {
             if (MOVES_REGISTERS)
                 grow_registers<CONSUMER_REGISTERS>();
+            meet(p);
             Consumer(p, warp - 4).run();
         }
     }

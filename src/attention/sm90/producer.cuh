@@ -1,34 +1,43 @@
-// The producer warpgroup. One warp finds the block's tiles, and one each loads Q, K and V.
+// The producer warpgroup. One warp finds the block's tiles, and one each loads Q, K and V. Where
+// pages are too small for TMA, those three gather K and V together.
 //
 // The next tile is found once all three loaders have let go of the last. K's does so only near that
 // tile's end, so a block draws its work no earlier than it must.
 #pragma once
 
 #include "attention/schedule.cuh"
-#include "attention/sm90/shape.cuh"
-#include "cuda/ptx/async.cuh"
+#include "attention/sm90/gather.cuh"
 #include "cuda/ptx/copy.cuh"
-#include "cuda/swizzle.cuh"
 
-// A plain tile that is not drawn depends on no memory, so it is found while the kernel ahead ends.
-template <class S>
-DEVICE void find_tiles(const Params &p) {
+constexpr int LEAD = 2; // the blocks of K still to load when the next tile is sought
+
+// A plain tile that is not drawn depends on no memory. So it is found before `meet`, which waits
+// for the block's barriers to be set up, and while the kernel ahead ends.
+template <class S, class Meet>
+DEVICE void find_tiles(const Params &p, Meet meet) {
     Ring<1> ring(shared_base() + S::TILE_RING_AT);
-    if (S::GENERAL || p.draws)
-        wait_for_prior_grid();
+    bool early = !S::GENERAL && !p.draws;
+    ring.init(1, 3);
+    __syncwarp();
+    if (!early)
+        meet(), wait_for_prior_grid();
     Schedule<S::GENERAL, true> schedule(p);
 #pragma unroll 1
     for (int count = 0;; count++, ring.advance()) {
         Tile t = {};
-        ring.wait_empty();
+        if (count)
+            ring.wait_empty();
         bool found = schedule.next(p, t);
         t.blocks = found ? t.blocks : 0; // a tile of no blocks ends the work
         if (elect_one()) {
             S::publish(count, t);
             barrier_arrive(ring.full());
         }
-        if (count == 0)
-            wait_for_prior_grid(), release_next_grid();
+        if (count == 0) {
+            if (early)
+                meet(), wait_for_prior_grid();
+            release_next_grid();
+        }
         if (!found)
             return;
     }
@@ -73,19 +82,20 @@ DEVICE void prefetch_strips(const tlf_tensor_map &map, int head, int row, int ou
 }
 
 template <class S>
-DEVICE void load_queries(const Params &p) {
-    Ring<S::Q_STAGES> ring(shared_base() + S::Q_RING_AT);
-    TileReader<S> tiles;
-    Tile t = {};
-    auto outer = [&] { return S::GENERAL && p.batch.cu_seqlens_q ? 0 : t.sequence; };
-    auto prefetch = [&] {
+struct QueryLoader {
+    const Params &p;
+    const Tile &t;
+    Ring<S::Q_STAGES> ring{shared_base() + S::Q_RING_AT};
+
+    DEVICE int outer() const { return S::GENERAL && p.batch.cu_seqlens_q ? 0 : t.sequence; }
+
+    DEVICE void prefetch() const {
         prefetch_strips<S::DIM / 64>(p.q_map, t.head, t.q_start + t.query, outer());
-    };
-#pragma unroll 1
-    for (; tiles.next(p, t, prefetch); ring.advance()) {
-        tiles.release();
+    }
+
+    DEVICE void load(bool first) {
         // With one stage, the consumers wait for this load.
-        if (S::Q_STAGES == 1 && tiles.count > 1 && elect_one())
+        if (S::Q_STAGES == 1 && !first && elect_one())
             prefetch();
         ring.wait_empty();
         if (elect_one()) {
@@ -94,28 +104,57 @@ DEVICE void load_queries(const Params &p) {
                                      ring.full(), t.head, t.q_start + t.query, outer(),
                                      Keep::NORMAL);
         }
+        ring.advance();
     }
-    ring.wait_empty();
-    if (elect_one())
-        barrier_arrive(ring.full());
+
+    DEVICE void finish() const {
+        ring.wait_empty();
+        if (elect_one())
+            barrier_arrive(ring.full());
+    }
+};
+
+// Warp 0 loads Q. Any warp that gathers does so here too.
+template <class S>
+DEVICE void load_queries_or_gather(const Params &p, int warp) {
+    TileReader<S> tiles;
+    Tile t = {};
+    QueryLoader<S> queries = {p, t};
+    Gatherer<S> gatherer = {p, t, warp};
+#pragma unroll 1
+    while (tiles.next(p, t, [&] { queries.prefetch(); })) {
+        if (!S::gathers(p))
+            tiles.release();
+        if (warp == 0)
+            queries.load(tiles.count == 1);
+#pragma unroll 1
+        for (int left = t.blocks - 1; S::gathers(p) && left >= 0; left--) {
+            barrier_arrive_for_warp_if(left == min(t.blocks - 1, LEAD), tiles.empty());
+            gatherer.load(S::Source::first_of(S::Source::block(p, t.first + left)));
+        }
+    }
+    if (warp_index() == 0)
+        queries.finish();
+    if (S::gathers(p))
+        wait_for_copies();
 }
 
-// The warp that loads K, or V. Each way of loading looks its pages up before it waits for a stage.
-template <class S, bool VALUES>
+// The warp that loads K, or V. It looks its pages up before it waits for a stage.
+template <class S, int BYTES>
 struct KeyLoader {
     using Source = typename S::Source;
-    static constexpr int BYTES = VALUES ? S::V_BYTES : S::K_BYTES, STRIPS = BYTES / S::KV_STRIP;
-    static constexpr int LEAD = 2; // the blocks of K still to load when the next tile is sought
+    static constexpr int STRIPS = BYTES / S::KV_STRIP;
 
     const Params &p;
-    Ring<S::STAGES> ring{shared_base() + (VALUES ? S::V_RING_AT : S::K_RING_AT)};
+    const bool values;
+    Ring<S::STAGES> ring{shared_base() + (values ? S::V_RING_AT : S::K_RING_AT)};
     Tile t;
 
-    DEVICE const tlf_tensor_map &map() const { return VALUES ? p.v_map : p.k_map; }
+    DEVICE const tlf_tensor_map &map() const { return values ? p.v_map : p.k_map; }
     DEVICE int head() const { return tlf_quotient(t.head, p.group); }
     DEVICE Keep keep() const { return t.streams ? Keep::BRIEFLY : Keep::NORMAL; }
     DEVICE uint32_t stage() const {
-        return shared_base() + (VALUES ? S::V_AT : S::K_AT) + ring.stage * BYTES;
+        return shared_base() + (values ? S::V_AT : S::K_AT) + ring.stage * BYTES;
     }
 
     DEVICE void load_rows(int key) const {
@@ -144,48 +183,6 @@ struct KeyLoader {
         __syncwarp();
     }
 
-    // Each lane finds one row in 32, as a count of 16 bytes. Then eight lanes copy each row.
-    DEVICE void gather(int key) const {
-        constexpr uint32_t NOWHERE = ~0u;
-        const tlf_row_source &source = VALUES ? p.v : p.k;
-        uint32_t offsets[(S::KEYS + 31) / 32];
-        bool found = true;
-#pragma unroll
-        for (int row = 0; row < S::KEYS; row += 32) {
-            auto at = Source::in_pages(p, t, key + min(row + lane_index(), S::KEYS - 1));
-            found &= at.outer >= 0;
-            offsets[row / 32] = at.outer < 0 ? NOWHERE
-                                             : at.outer * (uint32_t)(source.strides.batch >> 3) +
-                                                   at.row * (uint32_t)(source.strides.row >> 3);
-        }
-        if (int ahead = key - S::KEYS + 32 * lane_index(); ahead >= 0 && ahead < key)
-            prefetch_to_l1(p.batch.block_table + t.sequence * p.batch.table_stride +
-                           tlf_quotient(ahead, p.page_size));
-        int piece = lane_index() % 8, columns = (VALUES ? p.v_dim : p.dim) - 8 * piece;
-        const uint4 *from = (const uint4 *)(source.data + head() * source.strides.head) + piece;
-        uint32_t to = stage() + swizzled_piece(lane_index() / 8, piece);
-        ring.wait_empty();
-        auto copy_rows = [&](bool all) {
-#pragma unroll
-            for (int row = 0; row < S::KEYS; row += 4) {
-                uint32_t offset =
-                    __shfl_sync(ALL_LANES, offsets[row / 32], row % 32 + lane_index() / 8);
-                const uint4 *at; // the compiler would take four instructions
-                asm("mad.wide.u32 %0, %1, 16, %2;" : "=l"(at) : "r"(offset), "l"(from));
-#pragma unroll
-                for (int strip = 0; strip < STRIPS; strip++) {
-                    uint32_t place = (to ^ row % 8 * 16) + row * 128 + strip * S::KV_STRIP;
-                    all ? copy_async(place, at + 8 * strip)
-                        : copy_async(place, at + 8 * strip,
-                                     offset != NOWHERE && 64 * strip < columns);
-                }
-            }
-        };
-        __all_sync(ALL_LANES, found && columns > 64 * (STRIPS - 1)) ? copy_rows(true)
-                                                                    : copy_rows(false);
-        barrier_arrive_after_copies(ring.full());
-    }
-
     DEVICE void run() {
         TileReader<S> tiles;
         auto prefetch = [&] {
@@ -195,32 +192,23 @@ struct KeyLoader {
         };
 #pragma unroll 1
         while (tiles.next(p, t, prefetch)) {
-            int lets_go = VALUES ? t.blocks - 1 : min(t.blocks - 1, LEAD);
+            int lets_go = values ? t.blocks - 1 : min(t.blocks - 1, LEAD);
 #pragma unroll 1
             for (int left = t.blocks - 1; left >= 0; left--, ring.advance()) {
                 barrier_arrive_for_warp_if(left == lets_go, tiles.empty());
                 int key = Source::first_of(Source::block(p, t.first + left));
-                if (!Source::paged(p))
-                    load_rows(key);
-                else if (!S::gathers(p))
-                    load_segments(key);
-                else
-                    gather(key);
+                Source::paged(p) ? load_segments(key) : load_rows(key);
             }
         }
-        if (S::gathers(p))
-            wait_for_copies();
     }
 };
 
 template <class S>
-DEVICE void produce(const Params &p, int warp) {
-    if (warp == 0)
-        load_queries<S>(p);
-    else if (warp == 1)
-        KeyLoader<S, false>{p}.run();
-    else if (warp == 2)
-        KeyLoader<S, true>{p}.run();
+DEVICE void load_tiles(const Params &p, int warp) {
+    if (warp == 0 || S::gathers(p))
+        load_queries_or_gather<S>(p, warp);
+    else if (warp == 1 || S::K_BYTES == S::V_BYTES)
+        KeyLoader<S, S::K_BYTES>{p, warp == 2}.run();
     else
-        find_tiles<S>(p);
+        KeyLoader<S, S::V_BYTES>{p, true}.run();
 }

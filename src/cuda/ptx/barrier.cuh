@@ -67,7 +67,8 @@ DEVICE void barrier_wait_in_cluster(uint32_t barrier, uint32_t parity) {
 #endif
 }
 
-// Named barriers 1 to 15; __syncthreads() is 0. `threads` counts those that sync and that arrive.
+// Named barriers 0 to 15, of which __syncthreads() uses 0. `threads` counts those that sync and
+// that arrive.
 DEVICE void named_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
