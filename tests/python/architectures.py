@@ -51,6 +51,8 @@ def _shrunk(config, sizes, changes):
         value = stated.get(name)
         if name in config.sub_configs and value is not None:
             settings[name] = _shrunk(getattr(config, name), sizes, {}).to_dict()
+        elif name == "conv_dim":
+            settings[name] = [16] * len(value)
         elif name in sizes and (
             type(value) is int or (value is None and name in _REQUIRED.split())
         ):

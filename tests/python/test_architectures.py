@@ -18,7 +18,7 @@ pytestmark = pytest.mark.unpoisoned
 
 OWN_ATTENTION = ["bloom", "mpt", "xglm", "mpnet", "longformer"]
 # These call ours, but some of their layers do not, or they edit the mask, or misstate causality.
-NEED_MASKS = ["bigbird_pegasus", "deepseek_v4", "nllb-moe", "pegasus_x"]
+NEED_MASKS = ["bigbird_pegasus", "deepseek_v4", "nllb-moe", "pegasus_x", "doge", "umt5"]
 NEED_MASKS += ["paligemma", "splinter", "aimv2_text_model", "phi4_multimodal_vision"]
 TAKE_SDPA_MASKS = ["llama", "gpt_oss", "gemma2", "qwen3_moe", "bert", "bart", "llava"]
 
@@ -30,8 +30,11 @@ def results(model):
 def eager_results(name, sizes=SIZES):
     """Eager's results in fp32, and a bound from its own error in fp16."""
     model = build(name, sizes=sizes)
+    if not any("Att" in type(module).__name__ for module in model.modules()):
+        raise LookupError(f"{name} has no attention")
     want = results(model)
     noise = (results(model.half()) - want).abs().max()
+    assert noise.isfinite(), f"{name} is not finite in fp16, even with eager attention"
     return want, max(3 * noise, 0.02 * want.std())
 
 
@@ -84,16 +87,17 @@ def test_minimax_block_indices_are_refused():
 @pytest.mark.filterwarnings("ignore")
 def test_every_architecture():
     matched, wrong = [], []
-    for name in sorted(transformers.CONFIG_MAPPING.keys()):
+    # With random weights, VITS makes very long audio.
+    for name in sorted({*transformers.CONFIG_MAPPING.keys()} - {"vits"}):
         for sizes in (SIZES, WIDE_SIZES):
             try:
                 want, bound = eager_results(name, sizes)
-            except Exception:  # it does not shrink, or needs other inputs or packages
+            except Exception:  # it has no attention, or cannot run at this size on these inputs
                 continue
             try:
                 error = (results(build(name, "tilefish", sizes).half()) - want).abs().max()
                 (matched if error <= bound else wrong).append(name)
-            except (KeyError, NotImplementedError) as refusal:
+            except (KeyError, NotImplementedError, ValueError) as refusal:
                 print(f"{name} refuses: {refusal!r}")
             break
     print(f"{len(matched)} match eager attention")

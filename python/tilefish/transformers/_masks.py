@@ -14,8 +14,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-# Their layers' `is_causal` contradicts the mask that they ask for, so it is never left out.
-_MISSTATE_CAUSALITY = ("aimv2_text_model", "phi4_multimodal_vision", "videoprism_text_model")
+# These claim SDPA's contract, yet their layers misstate or lose causality if the mask is left out.
+_ALWAYS_MASKED = (
+    "aimv2_text_model", "doge", "phi4_multimodal_vision", "umt5", "videoprism_text_model",
+)  # fmt: skip
 
 
 def _models(config_class: type) -> list[Any]:
@@ -57,7 +59,7 @@ def gets_eager_masks(config: object) -> bool:
 def make_mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
     if gets_eager_masks(config):
         return eager_mask(*args, **options)
-    if getattr(config, "model_type", None) in _MISSTATE_CAUSALITY:
+    if getattr(config, "model_type", None) in _ALWAYS_MASKED:
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     elif getattr(config, "use_bidirectional_attention", None) is True:
         options["allow_is_causal_skip"] = False  # its layers are causal only through a mask
