@@ -16,7 +16,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-
 # The header of a 64-bit executable ELF file for CUDA, which the library holds uncompressed.
 CUBIN = re.compile(rb"\x7fELF\x02.{11}\x02\x00\xbe\x00", re.DOTALL)
 
