@@ -15,6 +15,13 @@ def test_quickstart(script, device):
     assert f"agree with PyTorch on {device}" in done.stdout
 
 
+def test_block_sparse_attention(script, device):
+    done = script("examples/block_sparse_attention.py", device)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("58 of 256 blocks")  # 1 + 2 + 3, then 4 in each of 13 rows
+    assert f"agrees with PyTorch on {device}" in done.stdout
+
+
 def test_c_example(root, tmp_path):
     import tilefish
 
