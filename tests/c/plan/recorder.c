@@ -1,6 +1,7 @@
 #include "plan/recorder.h"
 
 #include "cuda/memory.h"
+#include "plan/h100.h"
 #include "support/arena.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -17,13 +18,7 @@ static void add_group(int sms) {
 }
 
 const tlf_gpu *describe_h100(void) {
-    const int groups[] = {18, 18, 18, 18, 16, 16, 16, 12};
-    made_up = (tlf_gpu){.memory_speed = 1,
-                        .family = TLF_FAMILY_sm90,
-                        .sm_shared_bytes = 228 << 10,
-                        .l2_bytes = 50 << 20};
-    for (int i = 0; i < TLF_COUNT(groups); i++)
-        add_group(groups[i]);
+    made_up = H100;
     return &made_up;
 }
 

@@ -1,0 +1,15 @@
+/* An H100 SXM as the planners see it, with groups of 18, 18, 18, 18, 16, 16, 16 and 12 SMs. */
+#ifndef TESTS_H100_H
+#define TESTS_H100_H
+
+#include "core/gpu.h"
+
+static const tlf_gpu H100 = {.memory_speed = 1,
+                             .l2_bytes = 50 << 20,
+                             .family = TLF_FAMILY_sm90,
+                             .compute_capability = 90,
+                             .sms = 132,
+                             .sm_shared_bytes = 228 << 10,
+                             .clusters = {0, 132, 66, 43, 31, 23, 20, 15, 15}};
+
+#endif
