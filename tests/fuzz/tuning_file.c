@@ -10,11 +10,6 @@
 #define REQUIRE(condition)                                                                         \
     ((condition) ? (void)0 : ((void)fprintf(stderr, "not true: %s\n", #condition), abort()))
 
-/* status.c refers to it, and the real one would bring in the whole library. */
-const char *tlf_version(void) {
-    return "";
-}
-
 static void check_refusal(tlf_status status, size_t bytes) {
     REQUIRE(status == TLF_INVALID_ARGUMENT || status == TLF_UNSUPPORTED);
     const char *message = tlf_last_error();
