@@ -61,6 +61,7 @@ if(NOT SKBUILD)
 endif()
 
 add_subdirectory(cli)
+add_subdirectory(bench/costs EXCLUDE_FROM_ALL)
 if(TILEFISH_LADDER)
   add_subdirectory(bench/ladder)
 endif()

@@ -14,6 +14,11 @@ add_mock(tilefish_cli_mock mock_library.c attention_merge nvfp4_gemm nvfp4_gemm_
          bsr_matmul_query bsr_product_create bsr_product_matmul bsr_product_matmul_query)
 add_mock(tilefish_cli_tunable mock_tunable.c tuning_load tuning_load_text)
 
+set(timer ${PROJECT_SOURCE_DIR}/bench/costs/time_candidates.c)
+add_mock(time_candidates_mock "mock_tunable.c;${timer}" tuning_load tuning_load_text)
+set_source_files_properties(${timer} PROPERTIES COMPILE_DEFINITIONS main=__wrap_main)
+target_link_options(time_candidates_mock PRIVATE -Wl,--wrap=main)
+
 add_test(NAME cli_check_cpu COMMAND tilefish_cli check --device cpu)
 add_test(NAME cli_flags COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/flags.cmake)
@@ -23,6 +28,8 @@ add_test(NAME cli_tune COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli
          -P ${CMAKE_CURRENT_SOURCE_DIR}/tune.cmake)
 add_test(NAME cli_profile COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/profile.cmake)
+add_test(NAME cli_time_candidates COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:time_candidates_mock>
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/time_candidates.cmake)
 
 find_program(STRESS_PYTHON python3)
 add_test(NAME cli_stress COMMAND ${CMAKE_COMMAND} -DCLI=${PROJECT_SOURCE_DIR}/tests/stress/run.sh
