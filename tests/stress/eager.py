@@ -29,6 +29,11 @@ THREADS = 8
 SMALL = [
     *((works.attention, 2, 100, 600, 2, 1, dim) for dim in (64, 128, 256)),
     *((works.attention, 4, 2, 1000, 4, 1, dim, True) for dim in (64, 128, 256)),
+    *((works.ragged, 7, 200, 300, 3, dim) for dim in (64, 128, 256)),
+    (works.ragged, 7, 200, 60, 16, 128),
+    (works.key_blocks, 200, 600, 64, 64),
+    (works.key_blocks, 300, 900, 128, 128),
+    (works.masked, 100, 768, 128),
     *((works.gemm, 40, 520, 2048, prepack, True) for prepack in (False, True)),
     *((works.grouped, 300, 264, 512, 6, prepack) for prepack in (False, True)),
     (works.bsr, 512, 520, 1024, 64, 6),
@@ -181,14 +186,17 @@ def threads(tally):
 
 
 def graphs(tally):
-    ragged = [p for p in SMALL if p[0] is works.grouped or (p[0] is works.attention and p[7:])]
+    kinds = works.grouped, works.ragged, works.key_blocks
+    ragged = [p for p in SMALL if p[0] in kinds or (p[0] is works.attention and p[7:])]
     for name, work, out in on_every_variant(tally, ragged):
         with tally.trying(name):
-            sizes = work.inputs.get("lengths") or work.inputs["ends"]
+            sizes, *others = (x for x in work.inputs.values() if x.tensor.dtype == torch.int32)
             replay = recorded(lambda work=work, out=out: work.run(out))
             extremes = [torch.full_like(sizes.tensor, value) for value in (0, 300)]
             for value in [sizes.draw(), *extremes, sizes.draw()]:
                 sizes.tensor.copy_(value)
+                for other in others:
+                    other.tensor.copy_(other.draw())
                 out.fill_(ref.NAN)
                 replay()
                 work.check(out)

@@ -39,15 +39,24 @@ SHARDS = {"attention": (5, 4), "nvfp4": (2, 3), "bsr": (3, 2)}
 SANITIZER_EXIT = 9
 # Cases in which an H100's thread blocks each take several tiles, and the variants to run them.
 ROUNDS = {
-    "attention": (
+    "attention-dense": (
         "--batch 30 --heads 10 --seq-q 40 --seq-k 130 --dim 128",
         "sm90_d128_q128_k128_plain,splits=1;sm90_d128_q64_k64_general,splits=1",
     ),
-    "nvfp4": (
+    "attention-ragged": (
+        "--batch 150 --heads 2 --seq-q 150 --seq-k 300 --dim 128 --causal --varlen q --decodes 0.9 "
+        "--page 3 --kv-lengths random",
+        "sm90_d128_q128_k128_general,queue=2,balance=2",
+    ),
+    "attention-listed": (
+        "--batch 15 --heads 10 --seq-q 40 --seq-k 500 --dim 128 --key-block 128",
+        "sm90_d128_q128_k128_general,splits=1,queue=2,balance=1",
+    ),
+    "nvfp4-grouped": (
         "--group-rows 200,70,100,250,10,130,180,60 --n 4608 --k 256 --layout prepacked",
         "sm90_t128_r192_prepacked,splits=1",
     ),
-    "bsr": (
+    "bsr-random": (
         "--m 4608 --n 2048 --k 512 --block 128 --sparsity 0.5 --pattern random",
         "sm90_h128_n256,cluster=2;sm90_h64x4_n128,cluster=2",
     ),
@@ -129,8 +138,9 @@ def sanitizer_jobs(options, tool, variants):
     for operator in OPERATORS:
         if hopper := [name for name in variants[operator] if name.startswith("sm90")]:
             yield job(operator, operator, "--variant", ";".join(hopper))
-            case, names = ROUNDS[operator]
-            yield job(f"{operator}-rounds", operator, *case.split(), "--variant", names)
+            for name, (case, names) in ROUNDS.items():
+                if name.startswith(operator):
+                    yield job(name, operator, *case.split(), "--variant", names)
     yield job("auto", "--variant", "auto")
     yield job("portable", "--variant", "all", TILEFISH_ARCH="sm80")
 
@@ -215,6 +225,9 @@ def describe(options):
     info = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     if options.device == "cuda" and len(info["devices"]) < 2:
         sys.exit(f"no GPU: {info['no_gpu_reason']}")
+    named = {each.split(",")[0] for _, names in ROUNDS.values() for each in names.split(";")}
+    if gone := named - {v["name"] for v in info["variants"]}:
+        sys.exit(f"ROUNDS names {min(gone)}, which the library does not have")
     usable = [v for v in info["variants"] if v["available"] and v["backend"] == options.device]
     variants = {op: [v["name"] for v in usable if v["operator"] == op] for op in OPERATORS}
     return info["devices"][options.device == "cuda"]["name"], variants

@@ -6,6 +6,7 @@ variant does not serve the problem.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
@@ -51,6 +52,10 @@ def normal(device, *shape):
     return drawn(lambda: ref.randn(device, HALF, *shape))
 
 
+def drawn_ints(device, end, *shape):
+    return drawn(lambda: torch.randint(end, shape, device=device).int())
+
+
 def windows(size, width, whole=1024):
     """Slices that cover a short dimension, or else both ends and the middle."""
     if size <= whole:
@@ -63,7 +68,7 @@ def attention(device, variant, batch, seq_q, seq_k, heads, kv_heads, dim, cached
     inputs = {"q": normal(device, batch, seq_q, heads, dim)}
     inputs |= {name: normal(device, batch, seq_k, kv_heads, dim) for name in "kv"}
     if cached:
-        inputs["lengths"] = drawn(lambda: torch.randint(seq_k + 1, (batch,), device=device).int())
+        inputs["lengths"] = drawn_ints(device, seq_k + 1, batch)
     q, k, v = (inputs[name].tensor for name in "qkv")
     lengths, causal = inputs["lengths"].tensor if cached else None, seq_q <= seq_k
 
@@ -82,6 +87,83 @@ def attention(device, variant, batch, seq_q, seq_k, heads, kv_heads, dim, cached
 
     pairs = seq_q * (seq_k - (seq_q - 1) / 2 if causal else seq_k)
     return Work(q.shape, device, run, check, 4 * batch * heads * dim * pairs, inputs)
+
+
+def ragged(device, variant, batch, tokens, pages, page_size, dim):
+    """A server's step: packed queries, some sequences with none, over `pages` pages each."""
+
+    def offsets():
+        starts = (torch.rand(batch + 1, device=device) ** 4 * tokens).sort().values.int()
+        starts[0], starts[-1] = 0, tokens
+        return starts
+
+    inputs = {"q": normal(device, tokens, 4, dim)}
+    inputs |= {name: normal(device, batch * pages, page_size, 1, dim) for name in "kv"}
+    inputs |= {
+        "lengths": drawn_ints(device, pages * page_size + 1, batch),
+        "offsets": drawn(offsets),
+        "table": drawn_ints(device, batch * pages, batch, pages),
+    }
+    q, k, v, lengths, starts, table = (each.tensor for each in inputs.values())
+
+    def run(out):
+        tilefish.attention_varlen(
+            q, k, v, starts, None, tokens, 0, causal=True, kv_lengths=lengths, block_table=table,
+            out=out, variant=variant,
+        )  # fmt: skip
+
+    def check(out):
+        for b, (start, end) in enumerate(pairwise(starts.tolist())):
+            if start < end:
+                cache = (x[table[b]].flatten(0, 1)[None] for x in (k, v))
+                want, _ = ref.attention(
+                    q[None, start:end], *cache, causal=True, kv_lengths=lengths[b]
+                )
+                ref.assert_attention(out[None, start:end], want)
+
+    return Work(q.shape, device, run, check, 16 * tokens * pages * page_size * dim, inputs)
+
+
+def key_blocks(device, variant, seq_q, seq_k, dim, block):
+    """Lists of up to four entries, which may repeat or lie past the keys."""
+    lists, blocks = (2, 2, -(-seq_q // block)), -(-seq_k // block)
+    inputs = {"q": normal(device, 2, seq_q, 2, dim)}
+    inputs |= {name: normal(device, 2, seq_k, 1, dim) for name in "kv"}
+    inputs["counts"] = drawn_ints(device, 5, *lists)
+    inputs["indices"] = drawn_ints(device, blocks + 1, *lists, 4)
+    q, k, v, counts, indices = (each.tensor for each in inputs.values())
+
+    def run(out):
+        listed = tilefish.KeyBlocks(indices, counts, (block, block))
+        tilefish.attention(q, k, v, key_blocks=listed, out=out, variant=variant)
+
+    def check(out):
+        used = indices.where(torch.arange(4, device=device) < counts[..., None], -1)
+        kept = (used[..., None] == torch.arange(seq_k, device=device) // block).any(-2)
+        mask = kept.repeat_interleave(block, 2)[:, :, :seq_q]
+        ref.assert_attention(out, ref.attention(q, k, v, mask=mask)[0])
+
+    return Work(q.shape, device, run, check, 64 * seq_q * block * dim, inputs)
+
+
+def masked(device, variant, seq_q, seq_k, dim):
+    """Each run of 128 keys is hidden, shown, or shown at random."""
+
+    def mask():
+        odds = torch.randint(3, (2, 1, 1, seq_k // 128), device=device) / 2
+        return torch.rand(2, 1, seq_q, seq_k, device=device) < odds.repeat_interleave(128, -1)
+
+    inputs = {"q": normal(device, 2, seq_q, 2, dim), "mask": drawn(mask)}
+    inputs |= {name: normal(device, 2, seq_k, 1, dim) for name in "kv"}
+    q, shown, k, v = (each.tensor for each in inputs.values())
+
+    def run(out):
+        tilefish.attention(q, k, v, mask=shown, out=out, variant=variant)
+
+    def check(out):
+        ref.assert_attention(out, ref.attention(q, k, v, mask=shown)[0])
+
+    return Work(q.shape, device, run, check, 16 * seq_q * seq_k * dim, inputs)
 
 
 def weights(device, *shape):
@@ -196,6 +278,9 @@ def bsr_product(device, variant, m, n, k, block, per_row):
 
 OPERATOR_OF = {
     attention: "attention",
+    ragged: "attention",
+    key_blocks: "attention",
+    masked: "attention",
     gemm: "nvfp4_gemm",
     grouped: "nvfp4_gemm",
     bsr: "bsr_matmul",
