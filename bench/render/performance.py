@@ -46,6 +46,7 @@ def summary(records: list[Record]) -> Iterator[str]:
         for group, count, found in ratios.groups(rows, device)
     ]
     yield "## Geometric means"
+    yield "The last column has the peers that ran all of the rows."
     yield table(["Rows", "Count", "Speed", "Lowest", "Of the limit", "Against each peer"], lines)
 
 
@@ -89,7 +90,6 @@ def _listed(items: list[tuple[str, str]]) -> str:
 
 
 def losses(records: list[Record]) -> Iterator[str]:
-    """Each row stands under its best peer, and again under an FP8 one if that is faster still."""
     lost: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for suite, _, rows in _suites(records):
         for row in rows:
@@ -100,6 +100,7 @@ def losses(records: list[Record]) -> Iterator[str]:
                         note = f" ({times(us / row['us'][ours])})"
                         lost[suite + ratios.form(ours), peer].append((row["name"], note))
     yield "## Where a peer wins"
+    yield "Each row stands under its best peer, and again under an FP8 one if that is faster still."
     lines = [f"- {suite}, to **{peer}**: {_listed(rows)}." for (suite, peer), rows in lost.items()]
     yield "\n".join(lines) or "No peer is faster in any row that was measured."
 

@@ -27,7 +27,8 @@ _SPARSE = (
 )
 HEADLINES = (
     Headline("Attention: paged and ragged serving steps", "attention", "serving"),
-    Headline("Attention: dense", "attention", "dense"),
+    Headline("Attention: dense, the two smallest in fp16", "attention", "dense"),
+    Headline("Attention: 11% of key blocks", "attention", "block-sparse", "", f"{OURS}/key_blocks"),
     Headline(
         "Attention: fp16, 8 heads x 512 tokens x 64", "attention-small", "1x512 h8/8 d64 fp16"
     ),
