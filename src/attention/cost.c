@@ -8,7 +8,7 @@ TLF_COST(MERGE_CYCLES_PER_WARP, 65); /* for each that sends its rows */
 TLF_COST(JOIN_CYCLES, 3800);
 TLF_COST(JOIN_CYCLES_PER_SPLIT, 60);
 TLF_COST(QUEUE_CYCLES, 2300);   /* the pass that zeroes the counter, and the first draw */
-TLF_COST(LINE_CYCLES, 1500);    /* a block's measuring of the line */
+TLF_COST(LINE_CYCLES, 2600);    /* a block's measuring of the line */
 TLF_COST(GENERAL_CYCLES, 1500); /* a general kernel starts later */
 TLF_COST(BALANCE_CYCLES, 3000); /* more, for one that also reads the lengths */
 TLF_COST(DRAM_BYTES_PER_CYCLE, 1700);
@@ -119,6 +119,7 @@ double tlf_attention_cycles(const tlf_attention_shape *s, const tlf_gpu *gpu,
         return (double)plan->workspace_bytes;
     if (!s->ragged)
         return batch_cycles(m, s->keys, 0);
-    return cbrt(batch_cycles(m, SHORT_KEYS, 0) * batch_cycles(m, SHORT_KEYS, s->keys) *
-                batch_cycles(m, USUAL_KEYS, 0));
+    /* The expected time. Half the time, one sequence is taken to be as long as the call allows. */
+    return batch_cycles(m, SHORT_KEYS, s->keys) / 2 +
+           (batch_cycles(m, SHORT_KEYS, 0) + batch_cycles(m, USUAL_KEYS, 0)) / 4;
 }
