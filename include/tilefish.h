@@ -1,4 +1,4 @@
-/* Tilefish: fused attention, NVFP4 GEMM and block-sparse GEMM for transformer inference.
+/* Tilefish: fused attention, 4-bit GEMM, expert layers and block-sparse GEMM for transformers.
  *
  * Rules that hold for every call:
  *
@@ -13,7 +13,7 @@
  * - A compute call never allocates device memory or synchronises. It is safe from any thread, and
  *   can be captured in a CUDA graph, the first call included. A CUDA call never runs on the CPU.
  * - A query reports the workspace that the fastest schedule needs. A call that is given less takes
- * a schedule that needs none, where there is one.
+ *   a schedule that needs none, where there is one.
  * - The same input, device and variant give the same bits, if the workspace is there in both calls
  *   or in neither.
  */
@@ -64,7 +64,8 @@ typedef enum tlf_dtype {
     TLF_I32 = 4,
     TLF_I64 = 5,
     TLF_BOOL = 6, /* one byte; zero is false */
-    TLF_U8 = 7    /* raw bytes: pairs of e2m1 codes, e4m3 scales, prepacked weights */
+    TLF_U8 = 7,   /* raw bytes: pairs of 4-bit codes, 8-bit scales, prepacked weights */
+    TLF_E4M3 = 8  /* FP8 e4m3fn */
 } tlf_dtype;
 
 #define TLF_MAX_DIMS 5
@@ -108,6 +109,12 @@ typedef struct tlf_exec {
     int32_t reserved; /* must be 0 */
 } tlf_exec;
 
+/* No call lowers precision unasked. */
+typedef enum tlf_precision {
+    TLF_EXACT = 0,
+    TLF_FP8 = 1 /* a product may round both of its sides to e4m3, where that is faster */
+} tlf_precision;
+
 /* What a call would do. A query checks the arguments as the call does, except the workspace, and
  * touches no tensor. */
 typedef struct tlf_call_info {
@@ -119,6 +126,9 @@ typedef struct tlf_call_info {
     char problem[320];
     int32_t tuning; /* a tlf_tuning_use */
     int32_t reserved;
+
+    int32_t precision; /* the tlf_precision that it would compute in */
+    int32_t reserved2;
 } tlf_call_info;
 
 typedef struct tlf_device_info {
@@ -141,6 +151,7 @@ TLF_API tlf_status tlf_device_get(tlf_backend backend, int32_t device, tlf_devic
 
 typedef enum tlf_operator {
     TLF_OP_ATTENTION = 0,
+    TLF_OP_GEMM = 1,
     TLF_OP_NVFP4_GEMM = 1,
     TLF_OP_BSR_MATMUL = 2
 } tlf_operator;
@@ -246,13 +257,227 @@ typedef struct tlf_attention_merge_args {
 
 TLF_API tlf_status tlf_attention_merge(const tlf_attention_merge_args *args);
 
+/* -------------------------------------------------------------------------- 4-bit matrices */
+
+/* What a code means. Each format has one scale for every `block` values along K. */
+typedef enum tlf_format {
+    TLF_FORMAT_NVFP4 = 0, /* e2m1 * an e4m3fn scale, in blocks of 16 */
+    TLF_FORMAT_MXFP4 = 1, /* e2m1 * 2^(scale - 127), in blocks of 32. A scale of 255 is NaN */
+    TLF_FORMAT_INT4 = 2   /* (code - zero) * a 16-bit scale. Codes and zeros are 0 to 15 */
+} tlf_format;
+
+/* A stored layout keeps its number and meaning in every later release. A prepack holds codes,
+ * scales and zeros together in `data`, as the kernels read them, and loses nothing. */
+typedef enum tlf_layout {
+    TLF_PLAIN = 0,
+    TLF_BLOCKED = 1,      /* NVFP4 only: scales are in cuBLAS's 128 x 4 tiles */
+    TLF_PREPACKED_V1 = 2, /* NVFP4 only. It gains nothing from TLF_FP8 */
+    TLF_PREPACKED_V2 = 3
+} tlf_layout;
+
+/* A [rows, K] matrix, or L of them. K is a multiple of 16, and for MXFP4 of 32. A row has
+ * ceil(K / block) blocks. Every tensor has stride 1 in its last dimension; for L matrices all but
+ * `global_scales` have one more dimension in front. Calls take it by pointer. */
+typedef struct tlf_matrix {
+    size_t struct_size;
+    int32_t format; /* a tlf_format */
+    int32_t layout; /* a tlf_layout */
+
+    tlf_tensor data;   /* TLF_U8 [rows, K/2], even k in the low nibble. Prepacked: [bytes], with
+                          pointer and stride multiples of 16 */
+    tlf_tensor scales; /* TLF_U8, or for INT4 fp16 or bf16: [rows, blocks]. Blocked: [bytes].
+                          Prepacked: absent */
+    tlf_tensor zeros;  /* plain INT4 with has_zeros: TLF_U8 [rows, blocks], of which only the low
+                          nibbles are read */
+
+    /* For INT4, in any layout; otherwise 0. */
+    int32_t block;       /* 32, 64 or 128, or 0 for a whole row */
+    int32_t scale_dtype; /* TLF_F16 or TLF_BF16 */
+    int32_t has_zeros;   /* without them, every zero is 8 */
+
+    /* Every value is multiplied by the product of these two, each 1 by default. */
+    int32_t has_global_scale;
+    float global_scale;
+    int32_t reserved;         /* must be 0 */
+    tlf_tensor global_scales; /* fp32 on the device: [1], or one per matrix or group */
+
+    /* The matrix's shape. Unless it is prepacked, or for tlf_matrix_bytes(), each may be 0. */
+    int64_t rows;
+    int64_t k;
+} tlf_matrix;
+
+/* The bytes of `data`, `scales` and `zeros` that one densely stored matrix takes. It reads no
+ * tensor's view. */
+TLF_API tlf_status tlf_matrix_bytes(const tlf_matrix *matrix, int64_t *data_bytes,
+                                    int64_t *scale_bytes, int64_t *zero_bytes);
+
+/* Quantises x into out's data, scales and zeros, with the same bits on every back end. Each element
+ * is divided by its block's stored scale times the global scale, and rounded to nearest even within
+ * the codes. A block that holds NaN or infinity, or whose global scale on the device is not
+ * positive and finite, gets a NaN scale. Padding is written as zeros.
+ *
+ * NVFP4: the scale is e4m3(amax / 6 / global), within [2^-9, 448], and 1 for a block of zeros.
+ * MXFP4: it is the power of two that puts amax / global in (3.5, 7], within [2^-127, 2^127].
+ * INT4:  it is amax / 7.5 / global, rounded to a positive finite number of its type, and 1 for a
+ *        block of zeros. With has_zeros it is (high - low) / 15 / global, where low and high span
+ *        the block and 0, and the zero is -low / (scale * global), rounded. An element is rounded
+ *        before the zero is added. */
+typedef struct tlf_quantize_args {
+    size_t struct_size;
+    tlf_exec exec;
+    tlf_tensor x;          /* fp16, bf16 or fp32, [rows, K] or [L, rows, K]; the last stride is 1 */
+    const tlf_matrix *out; /* plain or blocked. Its global scale is an input, unless: */
+
+    /* NVFP4 only. If set, out->global_scales is an output, and out->has_global_scale must be 0. It
+     * gets amax / (6 * 448) over the finite elements, of all of x ([1]) or of each matrix ([L]): 1
+     * where amax is 0, and at least 2^-117, so that scale * global is never subnormal. */
+    int32_t find_global_scale;
+    int32_t reserved; /* must be 0 */
+} tlf_quantize_args;
+
+TLF_API tlf_status tlf_quantize_query(const tlf_quantize_args *args, tlf_call_info *info);
+TLF_API tlf_status tlf_quantize(const tlf_quantize_args *args);
+
+/* out = code's value * (block scale * global scale), in fp32 and then rounded. Needs no workspace.
+ */
+typedef struct tlf_dequantize_args {
+    size_t struct_size;
+    tlf_exec exec;
+    const tlf_matrix *x; /* any layout */
+    tlf_tensor out;      /* fp16, bf16 or fp32, [rows, K] or [L, rows, K]; the last stride is 1 */
+} tlf_dequantize_args;
+
+TLF_API tlf_status tlf_dequantize(const tlf_dequantize_args *args);
+
+/* Copies a matrix from any layout of its format to any other: this makes a prepack, and undoes it.
+ * Global scales are neither read nor written. Padding is written as zeros. Needs no workspace. */
+typedef struct tlf_repack_args {
+    size_t struct_size;
+    tlf_exec exec;
+    const tlf_matrix *x;
+    const tlf_matrix *out;
+} tlf_repack_args;
+
+TLF_API tlf_status tlf_repack(const tlf_repack_args *args);
+
+/* ------------------------------------------------------------------------------------ GEMM */
+
+typedef enum tlf_activation {
+    TLF_SILU = 0,
+    TLF_GELU_TANH = 1,
+    TLF_RELU_SQUARED = 2,
+    TLF_CLAMPED_SILU = 3 /* see tlf_gate */
+} tlf_activation;
+
+/* A gated product is activation(g) * u. With TLF_CLAMPED_SILU, g is first cut to at most `limit`
+ * and u to within +-limit, and it is g * sigmoid(slope * g) * (u + offset). gpt-oss has slope
+ * 1.702, limit 7 and offset 1. Other activations need all three numbers to be 0. */
+typedef struct tlf_gate {
+    int32_t activation; /* a tlf_activation */
+    float slope;        /* finite */
+    float limit;        /* positive; may be infinity */
+    float offset;       /* finite */
+} tlf_gate;
+
+#define TLF_MAX_GROUPS 1024
+
+/* Plain:   out = a b^T + bias, or with `activate`, activation(a b^T + bias)
+ * Gated:   out = activation(a b^T + bias) * (a b2^T + bias2)
+ * Grouped: either, where rows ends[g - 1] to ends[g] of a meet matrix g of b and b2.
+ *
+ * Sums, global scales, biases and the gate are fp32. Rows may have any alignment, and the last
+ * dimension of a and out has stride 1. Outside a grouped call, an operand without the L dimension
+ * serves every batch entry. On a GPU, MXFP4 and INT4 weights must be prepacked.
+ *
+ * TLF_EXACT decodes NVFP4 and MXFP4 weights exactly, but for MXFP4 blocks whose scale is under
+ * 2^-24 of their row's largest, where a GPU may take 0 if a is fp16 (2^-126 otherwise). A GPU
+ * rounds INT4's scales and then its weights to a's type, or if that is e4m3 to the scales' own.
+ * Here and below, a row's largest scale is taken over the blocks that hold more than zeros.
+ *
+ * With TLF_FP8 a Hopper GPU may multiply NVFP4 and MXFP4 of TLF_PREPACKED_V2 in e4m3. A row of a
+ * then becomes e4m3(x * (1 / s)) * s, with s = amax / 448 and at least 2^-126; a row that holds NaN
+ * or infinity gives NaN. An NVFP4 weight becomes e4m3(e2m1 * scale / 6) * 6. An MXFP4 weight
+ * becomes e4m3(value / r) * r, with r its row's largest scale over 64. The sums keep about 14 bits.
+ */
+typedef struct tlf_gemm_args {
+    size_t struct_size;
+    tlf_exec exec;
+
+    tlf_tensor a;       /* fp16, bf16 or e4m3, [M, K] or [L, M, K]; absent if a_matrix is given */
+    tlf_tensor a_scale; /* optional, if a is e4m3: fp32, shaped as a without K. It scales rows */
+    const tlf_matrix *a_matrix; /* NVFP4, as b then is. When grouped it may have one global scale
+                                   per group */
+    const tlf_matrix *b;        /* [N, K] or [L, N, K] */
+    const tlf_matrix *b2;       /* optional: of b's shape and format, and prepacked as b is */
+    tlf_tensor out;             /* fp16, bf16 or fp32: [M, N], or [L, M, N] if an operand has L */
+    tlf_tensor bias;            /* optional: fp16, bf16 or fp32, [N] or [L, N] */
+    tlf_tensor bias2;           /* likewise, with b2 */
+
+    /* Optional int32 [L] with stride 1, L at most TLF_MAX_GROUPS: the running total of rows. It
+     * makes the call grouped, with a [M, K] and out [M, N]. It is read on the device, where each
+     * end is clamped between the one before and M. Rows past the last end get output 0. */
+    tlf_tensor ends;
+
+    tlf_gate gate;     /* with b2 or `activate`; otherwise all 0 */
+    int32_t activate;  /* without b2: whether to apply the activation, which may not be clamped */
+    int32_t precision; /* a tlf_precision */
+} tlf_gemm_args;
+
+TLF_API tlf_status tlf_gemm_query(const tlf_gemm_args *args, tlf_call_info *info);
+TLF_API tlf_status tlf_gemm(const tlf_gemm_args *args);
+
+/* --------------------------------------------------------------------------------- Experts */
+
+/* A layer of experts. Slot j of token t goes to expert e = expert_ids[t][j] - first_expert:
+ *
+ *   hidden = activation(x[t] gate[e]^T + gate_bias[e]) * (x[t] up[e]^T + up_bias[e])
+ *   out[t] = the sum over j of expert_weights[t][j] * (hidden down[e]^T + down_bias[e])
+ *
+ * Without `gate`, hidden = activation(x[t] up[e]^T + up_bias[e]). Both products are tlf_gemm's, and
+ * round their results to x's type. The sum is fp32, in the order of j. A slot whose e is outside
+ * [0, E) adds nothing, whatever its weight, and a repeated id counts each time. Ids are read on the
+ * device, so one captured graph serves any routing. On a GPU it needs the workspace. */
+typedef struct tlf_moe_args {
+    size_t struct_size;
+    tlf_exec exec; /* a variant, if given, is a GEMM's, and serves both products */
+
+    tlf_tensor x;              /* fp16 or bf16, [tokens, H]; the last stride is 1 */
+    tlf_tensor expert_ids;     /* int32 or int64, [tokens, top_k] */
+    tlf_tensor expert_weights; /* fp16, bf16 or fp32, [tokens, top_k] */
+    tlf_tensor out;            /* fp16, bf16 or fp32, [tokens, H]; the last stride is 1 */
+
+    const tlf_matrix *gate; /* optional: as `up`, by the rules for b and b2 */
+    const tlf_matrix *up;   /* [E, I, H], with E from 1 to TLF_MAX_GROUPS */
+    const tlf_matrix *down; /* [E, H, I] */
+    tlf_tensor gate_bias;   /* each is optional: fp16, bf16 or fp32, [E, I], [E, I] and [E, H] */
+    tlf_tensor up_bias;
+    tlf_tensor down_bias;
+
+    tlf_gate activation;
+    int32_t precision; /* a tlf_precision */
+
+    /* If set, a slot's weight multiplies x[t], which is then rounded, in place of the result. */
+    int32_t weights_first;
+
+    /* For a shard of a layer. The total only guides the choice of kernels. It is at least
+     * first_expert + E, which is its default. */
+    int64_t first_expert;
+    int64_t total_experts;
+} tlf_moe_args;
+
+TLF_API tlf_status tlf_moe_query(const tlf_moe_args *args, tlf_call_info *info);
+TLF_API tlf_status tlf_moe(const tlf_moe_args *args);
+
 /* ----------------------------------------------------------------------------------- NVFP4 */
+
+/* These calls are the ones above for NVFP4 alone, with the matrix by value. */
 
 /* A stored layout keeps its number and meaning in every later release. */
 typedef enum tlf_nvfp4_layout {
-    TLF_NVFP4_PLAIN = 0,       /* scales are [rows, K/16] */
-    TLF_NVFP4_BLOCKED = 1,     /* scales are in cuBLAS's 128 x 4 tiles */
-    TLF_NVFP4_PREPACKED_V1 = 2 /* codes and scales together in `data`, as the kernels read them */
+    TLF_NVFP4_PLAIN = 0,        /* scales are [rows, K/16] */
+    TLF_NVFP4_BLOCKED = 1,      /* scales are in cuBLAS's 128 x 4 tiles */
+    TLF_NVFP4_PREPACKED_V1 = 2, /* codes and scales together in `data`, as the kernels read them */
+    TLF_NVFP4_PREPACKED_V2 = 3  /* likewise: TLF_PREPACKED_V2 */
 } tlf_nvfp4_layout;
 
 /* A [rows, K] matrix, or L of them, of values e2m1 * block scale * global scale. K is a multiple of
@@ -278,8 +503,6 @@ typedef struct tlf_nvfp4 {
 TLF_API tlf_status tlf_nvfp4_bytes(tlf_nvfp4_layout layout, int64_t rows, int64_t k,
                                    int64_t *data_bytes, int64_t *scale_bytes);
 
-typedef enum tlf_activation { TLF_SILU = 0, TLF_GELU_TANH = 1 } tlf_activation;
-
 /* Plain:   out = a b^T + bias
  * Gated:   out = activation(a b^T) * (a b2^T)
  * Grouped: either, where rows ends[g - 1] to ends[g] of a meet matrix g of b and b2.
@@ -294,7 +517,7 @@ typedef struct tlf_nvfp4_gemm_args {
     tlf_tensor a;      /* fp16 or bf16, [M, K] or [L, M, K]; absent if a_nvfp4 is given */
     tlf_nvfp4 a_nvfp4; /* any layout. When grouped it may have one global scale per group */
     tlf_nvfp4 b;       /* [N, K] or [L, N, K] */
-    tlf_nvfp4 b2;      /* optional: shaped as b, and prepacked if and only if b is */
+    tlf_nvfp4 b2;      /* optional: shaped as b, and prepacked as b is */
     tlf_tensor out;    /* fp16, bf16 or fp32: [M, N], or [L, M, N] if an operand has L */
     tlf_tensor bias;   /* optional, not with b2: fp16, bf16 or fp32, [N] or [L, N] */
 
@@ -374,7 +597,8 @@ typedef struct tlf_bsr_create_args {
      * within 5 times the storage. Set this to forbid it. */
     int32_t no_merge;
 
-    /* The N for which a GPU plan should choose its format, or 0 to favour a wide b. Any N works. */
+    /* The N for which a GPU plan should choose its format. Any N works. With 0 it favours a wide b,
+     * and if it may merge, it may keep a second copy for few columns, within the same limit. */
     int32_t typical_n;
 } tlf_bsr_create_args;
 

@@ -34,7 +34,7 @@ static tlf_status check_family(const tlf_gpu *gpu, const tlf_variant *v) {
 static tlf_status resolve_cuda(tlf_call *call, const tlf_variants *on_gpu) {
     static TLF_FITTED tlf_variant only = {.name = "cuda", .family = TLF_PORTABLE};
     static const tlf_variant_table table = {&only, 1};
-    static const tlf_variants no_choice = {{&table}, NULL};
+    static const tlf_variants no_choice = {.families = {&table}};
     call->variants = on_gpu ? on_gpu : &no_choice;
     TLF_TRY(tlf_parse_choice(call->exec.variant, call->variants, &tlf_cpu_variants, &call->choice));
     if (!on_gpu) {
@@ -126,8 +126,10 @@ static tlf_status prepare(const tlf_steps *steps, const void *args, tlf_call *ca
 }
 
 static tlf_call_info info_of(const tlf_call *call) {
-    tlf_call_info info = {
-        .workspace_bytes = call->workspace_bytes, .variant = "cuda", .tuning = call->tuning};
+    tlf_call_info info = {.workspace_bytes = call->workspace_bytes,
+                          .variant = "cuda",
+                          .tuning = call->tuning,
+                          .precision = call->precision};
     if (call->choice.variant)
         tlf_format_choice(call->choice, info.variant, sizeof info.variant);
     return info;

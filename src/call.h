@@ -19,7 +19,8 @@ typedef struct tlf_call {
     tlf_choice choice;
     tlf_tuning_use tuning;
     size_t workspace_bytes;
-    bool frugal; /* whether planning is to do without workspace, if it can */
+    int32_t precision; /* the tlf_precision that planning chose */
+    bool frugal;       /* whether planning is to do without workspace, if it can */
 
     tlf_tensor_list tensors; /* those that the workspace must not overlap */
     bool empty;              /* whether there is nothing to write */

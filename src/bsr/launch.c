@@ -17,11 +17,12 @@ tlf_status tlf_bsr_launch_gather(const tlf_bsr_gather *gather, const tlf_cuda_sc
     return tlf_cuda_launch(scope, &gather_kernel, pass_grid(gather->step_count), gather);
 }
 
-static tlf_status launch_align(const tlf_bsr_dense *from, const tlf_bsr_dense *to,
+static tlf_status launch_align(const tlf_bsr_dense *from, const tlf_bsr_dense *to, int32_t *counter,
                                const tlf_cuda_scope *scope) {
-    tlf_bsr_align_params params = {from->data, to->data,    from->stride,
-                                   to->stride, from->lines, from->length};
-    int64_t runs = to->lines * to->stride / TLF_BSR_RUN;
+    tlf_bsr_align_params params = {
+        from->data,   to->data, from->stride, to->stride, from->data == to->data ? 0 : from->lines,
+        from->length, counter};
+    int64_t runs = tlf_max(params.lines * to->stride / TLF_BSR_RUN, 1);
     return tlf_cuda_launch(scope, &align_kernel,
                            pass_grid(tlf_ceil_div(runs, TLF_BSR_PASS_THREADS)), &params);
 }
@@ -43,7 +44,7 @@ static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_variant *v, c
 
 tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *plan,
                           const tlf_cuda_scope *scope, void *workspace) {
-    const tlf_bsr *a = problem->a;
+    const tlf_bsr *a = plan->a;
     const tlf_variant *v = plan->choice.variant;
     int cluster = (int)tlf_max(plan->choice.cluster, 1);
     tlf_bsr_params params = {.bands = plan->listing->bands,
@@ -54,7 +55,9 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
                              .box = tlf_bsr_box(a->own.format),
                              .streams_a = plan->streams_a};
     tlf_bsr_dense b = problem->b;
-    if (plan->workspace_bytes) {
+    if (plan->choice.queue == TLF_ON)
+        params.counter = (int32_t *)((char *)workspace + plan->counter_at);
+    if (plan->staged_stride) {
         b.data = workspace;
         b.stride = plan->staged_stride;
     }
@@ -66,7 +69,7 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
     tlf_grid grid = {plan->schedule.clusters * cluster, v->threads, cluster, v->shared_bytes};
     if (plan->workspace_bytes) {
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
-        TLF_TRY(launch_align(&problem->b, &b, scope));
+        TLF_TRY(launch_align(&problem->b, &b, params.counter, scope));
     }
     return tlf_cuda_launch(scope, kernel, grid, &params);
 }

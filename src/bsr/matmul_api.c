@@ -23,7 +23,7 @@ static tlf_status validate(void *state, const void *args) {
 
 static tlf_status plan(void *state, tlf_choice request) {
     prepared *p = state;
-    TLF_TRY(tlf_bsr_plan_for(&p->problem, p->call.gpu, request, &p->plan));
+    TLF_TRY(tlf_bsr_plan_for(&p->problem, &p->call, request, &p->plan));
     p->call.choice = p->plan.choice;
     p->call.workspace_bytes = p->plan.workspace_bytes;
     return TLF_OK;

@@ -8,9 +8,9 @@
 
 enum { PIECES, BANDS, STEPS, STACKED_BANDS, STACKED_STEPS, STARTS, SOURCES, COLUMNS, PARTS };
 
-/* What a plan is made from. It must outlive the uploads. */
+/* What a copy of a matrix is made from. It must outlive the uploads. */
 typedef struct draft {
-    tlf_bsr_pattern given;
+    const tlf_bsr_pattern *given;
     tlf_bsr_layout own, stacked;
 } draft;
 
@@ -25,7 +25,7 @@ static tlf_bsr_part steps_part(const tlf_bsr_layout *layout) {
 }
 
 static tlf_status place(const draft *d, void *stream, tlf_bsr *a) {
-    const tlf_bsr_pattern *given = &d->given;
+    const tlf_bsr_pattern *given = d->given;
     int64_t entries = tlf_bsr_entries(given);
     tlf_bsr_part parts[PARTS] = {
         [PIECES] = {.bytes = d->own.counts.pieces * a->own.format.height * TLF_BSR_SLICE * 2},
@@ -80,40 +80,56 @@ static tlf_status fill(const tlf_bsr *a, const tlf_tensor *values, const tlf_exe
     return tlf_cuda_leave(&scope, tlf_bsr_launch_gather(&gather, &scope));
 }
 
-static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call, draft *d,
+static tlf_status store(const tlf_bsr_create_args *args, const tlf_call *call, draft *d,
                         tlf_bsr *a) {
-    TLF_TRY(tlf_bsr_pattern_read(args, &d->given));
-    tlf_bsr_formats formats = {.own = tlf_bsr_plain_format(&d->given)};
-    if (a->gpu)
-        TLF_TRY(tlf_bsr_choose_formats(&d->given, a->gpu, a->bound, args, &formats));
-    a->own.format = formats.own;
-    a->stacked.format = formats.stacked;
-    a->merged = formats.merged;
-    TLF_TRY(tlf_bsr_lay_out(&d->given, formats.own, &d->own));
-    if (formats.stacked.stack) {
-        TLF_TRY(tlf_bsr_lay_out(&d->given, formats.stacked, &d->stacked));
-        TLF_TRY(tlf_bsr_share_pieces(&d->stacked, formats.own.height, &d->own));
+    TLF_TRY(tlf_bsr_lay_out(d->given, a->own.format, &d->own));
+    if (a->stacked.format.stack) {
+        TLF_TRY(tlf_bsr_lay_out(d->given, a->stacked.format, &d->stacked));
+        TLF_TRY(tlf_bsr_share_pieces(&d->stacked, a->own.format.height, &d->own));
     }
     TLF_TRY(place(d, call->exec.stream, a));
     TLF_TRY(fill(a, &args->values, &call->exec));
     return tlf_bsr_synchronize(a->gpu, call->exec.stream);
 }
 
-tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, tlf_bsr *a) {
-    a->owners = 1;
-    a->gpu = call->gpu;
-    a->bound = call->exec.variant ? call->choice : (tlf_choice){0};
-    a->rows = args->rows;
-    a->cols = args->cols;
-    a->dtype = args->values.dtype;
+static tlf_status build_copy(const tlf_bsr_create_args *args, const tlf_call *call,
+                             const tlf_bsr_pattern *given, tlf_bsr_formats formats, tlf_bsr *a) {
+    *a = (tlf_bsr){.owners = 1,
+                   .gpu = call->gpu,
+                   .bound = call->exec.variant ? call->choice : (tlf_choice){0},
+                   .rows = args->rows,
+                   .cols = args->cols,
+                   .dtype = args->values.dtype,
+                   .own.format = formats.own,
+                   .stacked.format = formats.stacked,
+                   .merged = formats.merged};
     memcpy(a->values_shape, args->values.shape, sizeof a->values_shape);
-    draft d = {0};
-    tlf_status status = build(args, call, &d, a);
-    tlf_bsr_pattern_free(&d.given);
+    draft d = {.given = given};
+    tlf_status status = store(args, call, &d, a);
     a->host_steps = d.own.steps;
     d.own.steps = NULL;
     tlf_bsr_layout_free(&d.own);
     tlf_bsr_layout_free(&d.stacked);
+    return status;
+}
+
+static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
+                        tlf_bsr_pattern *given, tlf_bsr *a) {
+    TLF_TRY(tlf_bsr_pattern_read(args, given));
+    tlf_bsr_formats formats[2] = {{.own = tlf_bsr_plain_format(given)}};
+    if (call->gpu)
+        TLF_TRY(tlf_bsr_choose_formats(given, call->gpu, call->choice, args, formats));
+    TLF_TRY(build_copy(args, call, given, formats[0], a));
+    if (!formats[1].own.stack)
+        return TLF_OK;
+    a->narrow = tlf_bsr_array(1, sizeof *a);
+    return a->narrow ? build_copy(args, call, given, formats[1], a->narrow) : TLF_OUT_OF_MEMORY;
+}
+
+tlf_status tlf_bsr_build(const tlf_bsr_create_args *args, const tlf_call *call, tlf_bsr *a) {
+    tlf_bsr_pattern given = {0};
+    tlf_status status = build(args, call, &given, a);
+    tlf_bsr_pattern_free(&given);
     return status;
 }
 
@@ -126,6 +142,7 @@ void tlf_bsr_destroy(tlf_bsr *plan) {
     if (!plan || --plan->owners > 0)
         return;
     tlf_bsr_unplace(plan->gpu, plan->storage);
+    tlf_bsr_destroy(plan->narrow);
     free(plan->host_steps);
     free(plan);
 }

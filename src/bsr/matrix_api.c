@@ -32,15 +32,16 @@ tlf_status tlf_bsr_describe(const tlf_bsr *plan, tlf_bsr_info *info) {
                            .block_height = plan->own.format.height,
                            .block_width = plan->own.format.width,
                            .blocks = plan->own.counts.blocks,
-                           .bytes = plan->storage.bytes,
+                           .bytes = plan->storage.bytes +
+                                    (plan->narrow ? plan->narrow->storage.bytes : 0),
                            .dtype = plan->dtype,
-                           .merged = plan->merged};
+                           .merged = plan->merged || (plan->narrow && plan->narrow->merged)};
     return tlf_write_info(info, TLF_SIZE_THROUGH(tlf_bsr_info, merged), &filled, sizeof filled);
 }
 
 typedef struct update {
     tlf_call call;
-    tlf_bsr_gather gather;
+    tlf_bsr_gather gather, narrow; /* the second has no steps unless the plan has a second copy */
 } update;
 
 static tlf_status validate(void *state, const void *given) {
@@ -51,6 +52,8 @@ static tlf_status validate(void *state, const void *given) {
     TLF_TRY(tlf_bsr_check_update(&args));
     TLF_TRY(tlf_bsr_resolve(args.plan, &args.exec, &u->call));
     u->gather = tlf_bsr_gather_of(args.plan, &args.values);
+    u->narrow = args.plan->narrow ? tlf_bsr_gather_of(args.plan->narrow, &args.values)
+                                  : (tlf_bsr_gather){0};
     u->call.empty = !u->gather.step_count;
     return TLF_OK;
 }
@@ -61,7 +64,9 @@ static tlf_status compute(const void *state) {
 }
 
 static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {
-    return tlf_bsr_launch_gather(&((const update *)state)->gather, scope);
+    const update *u = state;
+    TLF_TRY(tlf_bsr_launch_gather(&u->gather, scope));
+    return u->narrow.step_count ? tlf_bsr_launch_gather(&u->narrow, scope) : TLF_OK;
 }
 
 tlf_status tlf_bsr_update(const tlf_bsr_update_args *args) {

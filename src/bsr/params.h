@@ -32,6 +32,7 @@ typedef struct tlf_bsr_params {
     /* With a dense B. */
     const tlf_bsr_band *bands;
     const tlf_bsr_step *steps;
+    int32_t *counter; /* if not NULL it holds 0, and clusters draw their units from it */
     tlf_bsr_schedule schedule;
     int32_t cluster_log2;
 
@@ -64,12 +65,13 @@ typedef struct tlf_bsr_params {
 static_assert(sizeof(tlf_bsr_params) == 512, "C and the kernels must agree");
 static_assert(sizeof(tlf_bsr_step) == 32 && sizeof(tlf_bsr_band) == 16, "read 16 bytes at a time");
 
-/* Copies lines of 16-bit elements to aligned ones. */
+/* Copies lines of 16-bit elements to aligned ones, and zeroes the counter if there is one. */
 typedef struct tlf_bsr_align_params {
     const uint16_t *from;
     uint16_t *to;
     int64_t from_stride, to_stride;
     int64_t lines, length;
+    int32_t *counter;
 } tlf_bsr_align_params;
 
 /* Copies cells: the first `a_count` from a, and the rest from b. A source of -1 gives zeros. */

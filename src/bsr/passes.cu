@@ -17,6 +17,8 @@ extern "C" __global__ void __launch_bounds__(TLF_BSR_PASS_THREADS)
     tlf_bsr_align_lines(const __grid_constant__ tlf_bsr_align_params p) {
     wait_for_prior_grid();
     release_next_grid();
+    if (p.counter && blockIdx.x == 0 && threadIdx.x == 0)
+        *p.counter = 0;
     int64_t line_runs = p.to_stride / TLF_BSR_RUN;
     for (int64_t index = blockIdx.x * TLF_BSR_PASS_THREADS + threadIdx.x;
          index < p.lines * line_runs; index += gridDim.x * TLF_BSR_PASS_THREADS) {

@@ -20,6 +20,10 @@ enum {
 static const double NARROW_WEIGHT = 0.2;     /* in the geometric mean of those two times */
 static const double PLACING_NS = 80;         /* one unit of a greedy schedule, with a margin */
 static const double MERGING_HANDICAP = 1.05; /* merging costs memory, so it must win clearly */
+static const double COPY_HANDICAP = 1.5;     /* and so must a second copy */
+
+/* A queue takes a pass to zero its counter, and a tile must hide the drawing of the next. */
+static const double LEAST_QUEUED_NS = 100e3, LEAST_QUEUED_TILE_NS = 4e3;
 
 static const char *const features[] = {"a block-sparse b, since it stacks block rows"};
 TLF_DEFINE_VARIANTS(bsr, features);
@@ -98,7 +102,9 @@ typedef struct search {
     const tlf_bsr_pattern *fine; /* covers alike, and has no blocks of under 16 rows */
     int64_t typical_n;
     double merge_limit; /* the most elements that a merged format may store; negative for none */
+    double held;        /* the elements of a first copy, which count against that limit */
     tlf_bsr_formats best;
+    double best_elements, best_narrow_ns;
 } search;
 
 /* The format of a second listing that another variant of v's family could read, or all zero. */
@@ -120,7 +126,8 @@ static tlf_status consider(search *s, const tlf_variant *v, tlf_bsr_format forma
         return TLF_OK;
     tlf_bsr_listing own = {.format = format}, stacked = {.format = stacked_format(s, v, format)};
     TLF_TRY(tlf_bsr_count(s->fine, format, &own.counts));
-    if (merged && (double)own.counts.pieces * format.height * TLF_BSR_SLICE > s->merge_limit)
+    double elements = (double)own.counts.pieces * format.height * TLF_BSR_SLICE;
+    if ((merged || s->held > 0) && s->held + elements > s->merge_limit)
         return TLF_OK;
     if (stacked.format.stack)
         TLF_TRY(tlf_bsr_count(s->fine, stacked.format, &stacked.counts));
@@ -130,8 +137,11 @@ static tlf_status consider(search *s, const tlf_variant *v, tlf_bsr_format forma
     TLF_TRY(fastest(&own, &stacked, (tlf_bsr_b_shape){k, n ? n : NARROW_N, true}, &narrow));
     double ns = pow(wide.cost, 1 - NARROW_WEIGHT) * pow(narrow.cost, NARROW_WEIGHT) *
                 (merged ? MERGING_HANDICAP : 1);
-    if (ns < s->pick.cost)
+    if (ns < s->pick.cost) {
         s->best = (tlf_bsr_formats){format, stacked.format, merged};
+        s->best_elements = elements;
+        s->best_narrow_ns = narrow.cost;
+    }
     tlf_offer(&s->pick, (tlf_choice){.variant = v}, ns);
     return TLF_OK;
 }
@@ -172,9 +182,21 @@ static tlf_status search_formats(search *s) {
                       s->merge_limit < 0 ? "though no_merge is set" : "past 5 times the storage");
 }
 
+static tlf_status search_second_copy(const search *first, tlf_bsr_formats *formats) {
+    search s = *first;
+    s.typical_n = NARROW_N;
+    s.held = first->best_elements;
+    TLF_TRY(tlf_pick(&s.pick));
+    const tlf_variant *v = s.pick.best.variant;
+    if (v && v->family == first->pick.best.variant->family &&
+        s.best_narrow_ns * COPY_HANDICAP < first->best_narrow_ns)
+        *formats = s.best;
+    return TLF_OK;
+}
+
 tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
                                   tlf_choice request, const tlf_bsr_create_args *args,
-                                  tlf_bsr_formats *formats) {
+                                  tlf_bsr_formats formats[2]) {
     tlf_bsr_pattern cover = {0};
     bool exact = given->height % TLF_BSR_SLICE == 0 && given->width % TLF_BSR_SLICE == 0;
     tlf_status status =
@@ -187,8 +209,11 @@ tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *g
         s.merge_limit = args->no_merge ? -1 : merge_limit(&s);
         status = search_formats(&s);
     }
+    formats[0] = s.best;
+    formats[1] = (tlf_bsr_formats){0};
+    if (status == TLF_OK && !args->typical_n && !args->no_merge && !request.variant)
+        status = search_second_copy(&s, &formats[1]);
     tlf_bsr_pattern_free(&cover);
-    *formats = s.best;
     return status;
 }
 
@@ -241,8 +266,9 @@ static tlf_bsr_b_shape shape_of_b(const tlf_bsr_problem *problem) {
     return (tlf_bsr_b_shape){problem->a->cols, problem->n, !problem->b.column_major};
 }
 
-static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *gpu, int band,
-                                tlf_bsr_plan *plan) {
+static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_call *call,
+                                tlf_choice request, tlf_bsr_plan *plan) {
+    const tlf_gpu *gpu = call->gpu;
     const tlf_variant *v = plan->choice.variant;
     int cluster = plan->choice.cluster;
     const tlf_bsr_listing *l = plan->listing;
@@ -250,10 +276,16 @@ static tlf_status plan_schedule(const tlf_bsr_problem *problem, const tlf_gpu *g
     int64_t bands = l->counts.bands, strips = tlf_bsr_strips(work);
     TLF_TRY(tlf_check_extent("the number of tiles in out", bands * strips));
     int64_t clusters = tlf_min(tlf_bsr_workers(plan->choice.variant, cluster, gpu), bands * strips);
-    int64_t panel = band ? band
-                         : panel_strips(problem->a, l, (int64_t)v->tile.columns * cluster, strips,
-                                        clusters, gpu);
+    int64_t panel = request.band ? request.band
+                                 : panel_strips(plan->a, l, (int64_t)v->tile.columns * cluster,
+                                                strips, clusters, gpu);
     plan->choice.band = (int)tlf_clamp(tlf_min(panel, strips), 1, MAX_PANEL_STRIPS);
+    if (v->choices & TLF_CHOICE_QUEUE) {
+        bool queues = !call->frugal && bands * strips > clusters &&
+                      tlf_bsr_tiles_ns(work, gpu) > LEAST_QUEUED_NS &&
+                      tlf_bsr_mean_tile_ns(work, gpu) > LEAST_QUEUED_TILE_NS;
+        plan->choice.queue = request.queue ? request.queue : queues ? TLF_ON : TLF_OFF;
+    }
     bool greedy = bands * strips > clusters && affords_greedy(work, clusters, gpu);
     if (!tlf_bsr_family_of(v)->places_tiles && deals_badly(&l->counts, strips, clusters))
         clusters = bands * strips;
@@ -271,11 +303,19 @@ static bool reads_in_place(const tlf_variant *v, const tlf_bsr_dense *b) {
            (tlf_bsr_family_of(v)->reads_ragged_lines || b->length % LINE_ALIGNMENT == 0);
 }
 
-tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
-                            tlf_bsr_plan *plan) {
+tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_call *call,
+                            tlf_choice request, tlf_bsr_plan *plan) {
     const tlf_bsr *a = problem->a;
-    tlf_search found = {.gpu = gpu, .request = request, .dtype = a->dtype};
+    const tlf_gpu *gpu = call->gpu;
+    tlf_search found = {.gpu = gpu, .request = request, .dtype = a->dtype}, second = found;
     TLF_TRY(fastest(&a->own, &a->stacked, shape_of_b(problem), &found));
+    if (a->narrow) {
+        TLF_TRY(fastest(&a->narrow->own, &a->narrow->stacked, shape_of_b(problem), &second));
+        if (second.cost < found.cost) {
+            found = second;
+            a = a->narrow;
+        }
+    }
     const tlf_variant *v = found.best.variant;
     if (!v)
         return TLF_REFUSE("exec.variant is %s, but the plan stores blocks of height %d in stacks "
@@ -283,12 +323,14 @@ tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, 
                           request.variant ? request.variant->name : "absent", a->own.format.height,
                           a->own.format.stack);
     *plan = (tlf_bsr_plan){.choice = found.best,
+                           .a = a,
                            .listing = reads(v, a->stacked.format) ? &a->stacked : &a->own};
     if (a->own.counts.steps && problem->n && !reads_in_place(v, &problem->b)) {
         plan->staged_stride = tlf_round_up(problem->b.length, LINE_ALIGNMENT);
-        plan->workspace_bytes = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
+        plan->counter_at = (size_t)(problem->b.lines * plan->staged_stride) * sizeof(uint16_t);
     }
-    TLF_TRY(plan_schedule(problem, gpu, request.band, plan));
+    TLF_TRY(plan_schedule(problem, call, request, plan));
+    plan->workspace_bytes = plan->counter_at + (plan->choice.queue == TLF_ON ? 16 : 0);
     plan->streams_a = plan->schedule.panel_strips == 1 && tlf_bsr_crowds_l2(a->storage.bytes, gpu);
     if (!(v->choices & TLF_CHOICE_CLUSTER))
         plan->choice.cluster = 0;

@@ -16,23 +16,26 @@ typedef struct tlf_bsr_formats {
     bool merged;
 } tlf_bsr_formats;
 
-/* Of `args`, it reads no_merge and typical_n. */
+/* Of `args`, it reads no_merge and typical_n. The second formats are for a second copy of the
+ * matrix, which serves few columns. They are all zero if that would not pay. */
 tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
                                   tlf_choice request, const tlf_bsr_create_args *args,
-                                  tlf_bsr_formats *formats);
+                                  tlf_bsr_formats formats[2]);
 
 typedef struct tlf_bsr_plan {
     tlf_choice choice;
+    const tlf_bsr *a; /* the problem's, or its second copy */
     const tlf_bsr_listing *listing;
     tlf_bsr_schedule schedule;
-    size_t workspace_bytes; /* if not 0, a first pass copies B there */
-    int64_t staged_stride;  /* between the lines of that copy */
-    bool streams_a;         /* whether it would only push B out of L2 */
+    size_t counter_at, workspace_bytes;
+    int64_t
+        staged_stride; /* if not 0, a first pass copies B to the workspace, in lines so far apart */
+    bool streams_a;    /* whether it would only push B out of L2 */
 } tlf_bsr_plan;
 
 /* An empty problem gets a plan too. */
-tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_gpu *gpu, tlf_choice request,
-                            tlf_bsr_plan *plan);
+tlf_status tlf_bsr_plan_for(const tlf_bsr_problem *problem, const tlf_call *call,
+                            tlf_choice request, tlf_bsr_plan *plan);
 
 /* The variant and panel width for sparse times sparse, whose slices come in runs of `box`. */
 tlf_status tlf_bsr_choose_pairing(const tlf_bsr_operands *stored, int box, int32_t dtype,

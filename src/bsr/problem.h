@@ -26,6 +26,7 @@ struct tlf_bsr {
     tlf_bsr_listing own;
     tlf_bsr_listing stacked; /* a second one, for products with a dense B; all zero if none */
     bool merged;
+    tlf_bsr *narrow;          /* a second copy, whose format suits few columns; may be NULL */
     tlf_bsr_step *host_steps; /* for planning products */
 
     /* One allocation on the plan's device, and its parts. */

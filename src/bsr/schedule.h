@@ -1,12 +1,14 @@
-/* Which cluster computes which tiles, in which order, with no counter on the device.
+/* Which cluster computes which tiles, in which order.
  *
  * A unit is one band times a strip: the columns of B that one cluster covers. Units form one list.
  * It opens with the outsized bands, which would leave a long tail if they came late. The rest go
  * panel by panel, so that the columns in flight stay in L2, and within a panel by length: falling
  * in the last, rising in the one before, and so on, so that neighbours are about equally long.
  *
- * Each unit goes to the cluster with the least work so far, which every block works out for itself.
- * Where tiles are too short to hide that, the list is dealt out forwards and backwards in turn.
+ * In a long product, clusters draw the units from a counter in the workspace, so that one whose SM
+ * is busy takes fewer. Otherwise each unit goes to the cluster with the least work so far, which
+ * every block works out for itself. Where tiles are too short to hide that, the list is dealt out
+ * forwards and backwards in turn.
  *
  * The portable kernels have no warp to spare, and always deal. That cannot even out outsized bands,
  * so where those matter each unit gets a block of its own, which starts as another ends. */

@@ -8,11 +8,12 @@
 
 enum { MAX_CHOICE_VALUE = 1024 };
 
-static const char *const key_names[] = {"splits", "cluster", "stages", "band", "queue", "balance"};
+static const char *const key_names[] = {"splits", "cluster", "stages", "band",
+                                        "queue",  "balance", "tokens"};
 
 static int *value_of(tlf_choice *choice, int key) {
-    int *values[] = {&choice->splits, &choice->cluster, &choice->stages,
-                     &choice->band,   &choice->queue,   &choice->balance};
+    int *values[] = {&choice->splits, &choice->cluster, &choice->stages, &choice->band,
+                     &choice->queue,  &choice->balance, &choice->tokens};
     return values[key];
 }
 
@@ -20,12 +21,26 @@ static bool spells(const char *text, size_t length, const char *name) {
     return strlen(name) == length && !memcmp(name, text, length);
 }
 
+static const tlf_former_variant *find_former(const tlf_variants *variants, const char *text,
+                                             size_t length) {
+    for (const tlf_former_variant *f = variants ? variants->former : NULL; f && f->name; f++)
+        if (spells(text, length, f->name))
+            return f;
+    return NULL;
+}
+
 static const tlf_variant *find_variant(const tlf_variants *variants, const char *text,
                                        size_t length) {
+    const tlf_former_variant *former = find_former(variants, text, length);
+    const tlf_variant *heir = NULL;
     for (int i = 0;; i++) {
         const tlf_variant *v = tlf_variant_at(variants, i);
         if (!v || spells(text, length, v->name))
-            return v;
+            return v ? v : heir;
+        if (former && v->family == former->family && v->features == former->features &&
+            (!heir ||
+             abs(v->tile.columns - former->columns) < abs(heir->tile.columns - former->columns)))
+            heir = v;
     }
 }
 
@@ -57,11 +72,13 @@ tlf_status tlf_parse_choice(const char *text, const tlf_variants *own, const tlf
         if (value < 1 || value > MAX_CHOICE_VALUE || (*end && *end != ','))
             return TLF_INVALID(
                 "exec.variant has the choice \"%.99s\"; expected splits=N, "
-                "cluster=N, stages=N, band=N, queue=N or balance=N, with N from 1 to %d",
+                "cluster=N, stages=N, band=N, queue=N, balance=N or tokens=N, with N from 1 to %d",
                 at, MAX_CHOICE_VALUE);
         *value_of(choice, key) = (int)value;
         at = end;
     }
+    const tlf_former_variant *former = find_former(own, text, strcspn(text, ","));
+    choice->loose_stages = former && choice->stages <= former->stages && !choice->tokens;
     return TLF_OK;
 }
 

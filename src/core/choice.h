@@ -16,6 +16,10 @@ typedef struct tlf_choice {
     /* These are 1 for off and 2 for on. */
     int queue;   /* blocks draw their tiles from a counter, so that a busy SM holds up nothing */
     int balance; /* a first pass shares out the work by the lengths that it finds on the device */
+
+    int tokens; /* the most in a tile */
+
+    bool loose_stages; /* a former variant took so many, and today's may run with fewer */
 } tlf_choice;
 
 enum { TLF_OFF = 1, TLF_ON = 2 };
@@ -26,7 +30,8 @@ enum {
     TLF_CHOICE_STAGES = 4,
     TLF_CHOICE_BAND = 8,
     TLF_CHOICE_QUEUE = 16,
-    TLF_CHOICE_BALANCE = 32
+    TLF_CHOICE_BALANCE = 32,
+    TLF_CHOICE_TOKENS = 64
 };
 
 /* Refuses, as unsupported, a request with a choice outside the set `offered`. */

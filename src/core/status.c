@@ -43,17 +43,22 @@ static tlf_status read_size(const char *name, const void *given, size_t first_si
     return TLF_OK;
 }
 
-tlf_status tlf_read_args(const void *args, size_t first_size, void *copy, size_t size) {
+tlf_status tlf_read_struct(const char *name, const void *args, size_t first_size, void *copy,
+                           size_t size) {
     size_t given = 0;
-    TLF_TRY(read_size("args", args, first_size, &given));
+    TLF_TRY(read_size(name, args, first_size, &given));
     for (size_t i = size; i < given; i++)
         if (((const unsigned char *)args)[i])
-            return TLF_REFUSE("args sets a field at byte %zu, which Tilefish %s does not know", i,
-                              tlf_version());
+            return TLF_REFUSE("%s sets a field at byte %zu, which Tilefish %s does not know", name,
+                              i, tlf_version());
     size_t known = given < size ? given : size;
     memcpy(copy, args, known);
     memset((char *)copy + known, 0, size - known);
     return TLF_OK;
+}
+
+tlf_status tlf_read_args(const void *args, size_t first_size, void *copy, size_t size) {
+    return tlf_read_struct("args", args, first_size, copy, size);
 }
 
 tlf_status tlf_write_info(void *info, size_t first_size, const void *filled, size_t size) {

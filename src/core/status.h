@@ -25,6 +25,10 @@ void tlf_set_error(const char *format, ...) __attribute__((format(printf, 1, 2))
  * caller's struct is accepted while the fields unknown here are zero. */
 tlf_status tlf_read_args(const void *args, size_t first_size, void *copy, size_t size);
 
+/* The same for a struct that messages call `name`. */
+tlf_status tlf_read_struct(const char *name, const void *args, size_t first_size, void *copy,
+                           size_t size);
+
 /* Copies as much of `filled` as the caller's struct holds, and keeps its struct_size. */
 tlf_status tlf_write_info(void *info, size_t first_size, const void *filled, size_t size);
 

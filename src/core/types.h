@@ -14,7 +14,8 @@
     X(TLF_I32, "int32", 4)                                                                         \
     X(TLF_I64, "int64", 8)                                                                         \
     X(TLF_BOOL, "bool", 1)                                                                         \
-    X(TLF_U8, "uint8", 1)
+    X(TLF_U8, "uint8", 1)                                                                          \
+    X(TLF_E4M3, "e4m3", 1)
 
 /* Sets of types. */
 #define TLF_TYPE(dtype) (1u << (dtype))

@@ -45,9 +45,20 @@ typedef struct tlf_variant_table {
     int count;
 } tlf_variant_table;
 
+/* A name from an earlier release. Unless a variant still has it, it stands for the first of its
+ * family with these features and the nearest number of columns. */
+typedef struct tlf_former_variant {
+    const char *name;
+    tlf_family_id family;
+    unsigned features;
+    int columns;
+    int stages; /* the most that it took */
+} tlf_former_variant;
+
 typedef struct tlf_variants {
     const tlf_variant_table *families[TLF_FAMILY_COUNT]; /* NULL where a family has none */
-    const char *const *features; /* by bit, each as the end of "it does not serve ..." */
+    const char *const *features;      /* by bit, each as the end of "it does not serve ..." */
+    const tlf_former_variant *former; /* optional, ending in a NULL name */
 } tlf_variants;
 
 /* Defines tlf_OPERATOR_variants from each tlf_OPERATOR_FAMILY that is linked in. */
@@ -55,9 +66,10 @@ typedef struct tlf_variants {
     extern const tlf_##op##_family tlf_##op##_##name __attribute__((weak, visibility("hidden")));
 #define TLF_LIST_FAMILY(name, target, lowest, highest, kib, cluster, early, fallback, op)          \
     &tlf_##op##_##name.table,
-#define TLF_DEFINE_VARIANTS(op, feature_names)                                                     \
+#define TLF_DEFINE_VARIANTS(op, ...)                                                               \
     TLF_FAMILIES(TLF_DECLARE_FAMILY, op)                                                           \
-    const tlf_variants tlf_##op##_variants = {{TLF_FAMILIES(TLF_LIST_FAMILY, op)}, feature_names}
+    const tlf_variants tlf_##op##_variants = {{TLF_FAMILIES(TLF_LIST_FAMILY, op)},                 \
+                                              .features = __VA_ARGS__}
 
 /* Counts through all families. NULL past the last, or if `variants` is NULL. */
 static inline TLF_FITTED tlf_variant *tlf_variant_at(const tlf_variants *variants, int index) {

@@ -133,4 +133,20 @@ ROUTINE void expand_e2m1(const uint32_t *codes, int64_t code_stride,
     }
 }
 
+ROUTINE void expand_int4(const uint32_t *codes, int64_t code_stride,
+                         const tlf_cpu_code_place *places, const float *scales, const float *zeros,
+                         const tlf_cpu_tile *tile) {
+    const tlf_cpu_tile to = *tile;
+    for (int64_t i = 0; i < to.rows; i++) {
+        const uint32_t *from = codes + places[i].row * code_stride;
+        int down = places[i].magnitude_bit;
+        UNROLLED for (int64_t j = 0; j < to.cols; j += LANES) {
+            /* The last place of 2^23 is 1. */
+            words bits = ((words)load(from + j) >> down & 15) | tlf_bits_of(0x1p23f);
+            floats value = (floats)bits - 0x1p23f - load(zeros + j);
+            save(to.data + i * to.stride + j, value * load(scales + j));
+        }
+    }
+}
+
 #endif

@@ -78,7 +78,7 @@ ROUTINE void gate(const tlf_cpu_tile *tile, const float *y, float linear, float 
             /* The sigmoid is flat long before the cap, which keeps 0 * infinity out of it. */
             floats square = smaller(splat(1e30f), value * value);
             floats slope = multiply_add(square, splat(cubic), splat(linear));
-            save(x.data + at, value * sigmoid_of(value * slope) * load(y + at));
+            save(x.data + at, value * sigmoid_of(value * slope) * (y ? load(y + at) : splat(1)));
         }
     }
 }

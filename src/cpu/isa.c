@@ -5,7 +5,7 @@
 static TLF_FITTED tlf_variant rows[] = {
     {.name = "cpu_generic"}, {.name = "cpu_avx2"}, {.name = "cpu_avx512"}};
 static const tlf_variant_table table = {rows, TLF_COUNT(rows)};
-const tlf_variants tlf_cpu_variants = {{&table}, NULL};
+const tlf_variants tlf_cpu_variants = {.families = {&table}};
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -57,7 +57,7 @@ typedef struct tlf_cpu_product {
     bool accumulate; /* add to c, instead of replacing it */
 } tlf_cpu_product;
 
-/* Where an e2m1 code lies in a column of 32-bit words. */
+/* Where a 4-bit code lies in a column of 32-bit words. */
 typedef struct tlf_cpu_code_place {
     uint8_t row;
     uint8_t sign_bit;
@@ -79,7 +79,7 @@ typedef struct tlf_cpu_kernels {
     /* x = limit * tanh(x / limit) */
     void (*soft_limit)(const tlf_cpu_tile *x, float limit);
 
-    /* x = x * sigmoid(linear * x + cubic * x^3) * y, where y has x's stride. */
+    /* x = x * sigmoid(linear * x + cubic * x^3) * y, where y has x's stride or is NULL for 1. */
     void (*gate)(const tlf_cpu_tile *x, const float *y, float linear, float cubic);
 
     /* One step of a running softmax down each column. Raises peaks[j] to cover the column, replaces
@@ -90,6 +90,11 @@ typedef struct tlf_cpu_kernels {
     /* to[i][j] = scales[j] * the e2m1 code that places[i] finds in column j of `words`. */
     void (*expand_e2m1)(const uint32_t *words, int64_t word_stride,
                         const tlf_cpu_code_place *places, const float *scales,
+                        const tlf_cpu_tile *to);
+
+    /* to[i][j] = scales[j] * (the code - zeros[j]), for codes that are whole nibbles. */
+    void (*expand_int4)(const uint32_t *words, int64_t word_stride,
+                        const tlf_cpu_code_place *places, const float *scales, const float *zeros,
                         const tlf_cpu_tile *to);
 } tlf_cpu_kernels;
 

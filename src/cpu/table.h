@@ -16,6 +16,7 @@ const tlf_cpu_kernels KERNELS = {
     .gate = gate,
     .softmax_step = softmax_step,
     .expand_e2m1 = expand_e2m1,
+    .expand_int4 = expand_int4,
 };
 
 #endif

@@ -18,12 +18,17 @@ struct Ring {
     DEVICE uint32_t full() const { return barriers + 16 * stage; }
     DEVICE uint32_t empty() const { return full() + 8; }
 
+    DEVICE void init_stage(int which, int fillers, int users) const {
+        barrier_init(barriers + 16 * which, fillers);
+        barrier_init(barriers + 16 * which + 8, users);
+    }
+
     // Called by a whole warp, before barrier_init_fence().
     DEVICE void init(int fillers, int users) const {
         if (elect_one()) {
 #pragma unroll
-            for (int i = 0; i < 2 * STAGES; i++)
-                barrier_init(barriers + 8 * i, i % 2 ? users : fillers);
+            for (int i = 0; i < STAGES; i++)
+                init_stage(i, fillers, users);
         }
     }
 
@@ -48,5 +53,11 @@ struct Ring {
         bool wraps = stage == stages - 1;
         stage = wraps ? 0 : stage + 1;
         parity ^= wraps;
+    }
+
+    DEVICE void skip(uint32_t count, uint32_t stages) {
+        uint32_t laps = (stage + count) / stages;
+        stage += count - laps * stages;
+        parity ^= laps & 1;
     }
 };

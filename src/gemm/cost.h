@@ -1,19 +1,35 @@
-/* The model of a GEMM's time that the families share. */
+/* The model of a GEMM's time that the families share. Times are in SM cycles at 1.75 GHz. */
 #ifndef TLF_GEMM_COST_H
 #define TLF_GEMM_COST_H
 
 #include "gemm/variants.h"
 
-/* The tiles, or for groups a bound on them. */
-int64_t tlf_gemm_tiles(const tlf_gemm_shape *shape, const tlf_variant *v);
-
-/* The blocks that run at once, in whole clusters of `splits`. */
-static inline int64_t tlf_gemm_slots(const tlf_gpu *gpu, int splits) {
-    return tlf_max(gpu->clusters[splits], 1) * splits;
+/* The blocks in a cluster. */
+static inline int tlf_gemm_cluster(tlf_choice choice) {
+    return (int)tlf_max(choice.splits, 1);
 }
 
-/* In SM cycles at 1.75 GHz. `restart` is what a tile of this family costs beyond a Hopper one. */
+/* The blocks that run at once, in whole clusters. */
+static inline int64_t tlf_gemm_slots(const tlf_gpu *gpu, tlf_choice choice) {
+    int cluster = tlf_gemm_cluster(choice);
+    return tlf_max(gpu->clusters[cluster], 1) * cluster;
+}
+
+/* The blocks that would each take one tile of at most so many tokens. For groups it is a bound. */
+int64_t tlf_gemm_blocks(const tlf_gemm_shape *shape, tlf_choice choice, int tokens);
+
+/* What a block takes for a tile of some width, where DRAM does not bind. */
+typedef struct tlf_gemm_pace {
+    double step; /* for each step of K */
+    double fixed;
+} tlf_gemm_pace;
+
+/* `choice` has splits=1 for groups that make too many tiles to split. */
+typedef tlf_gemm_pace (*tlf_gemm_pacer)(const tlf_gemm_shape *shape, tlf_choice choice, int width,
+                                        double busy);
+
+/* `busy` is the share of the SMs that are at work. */
 double tlf_gemm_cycles(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_choice choice,
-                       double restart);
+                       int tokens, tlf_gemm_pacer pace);
 
 #endif

@@ -1,40 +1,121 @@
+/* Picks a GEMM's precision and variant, and lays out its workspace. */
 #include "gemm/plan.h"
 
 #include "gemm/cost.h"
 
-enum { DEFAULT_BAND = 16 };
+enum { DEFAULT_BAND = 16, LINE_BYTES = 128 };
 
-static const char *const features[] = {"plain or blocked weights", "prepacked weights"};
-TLF_DEFINE_VARIANTS(gemm, features);
+/* Rounding must promise more than the cost model errs by. */
+static const double ROUNDING_MARGIN = 0.97;
+
+static const char *const features[] = {
+#define X(kind, text) text,
+    TLF_GEMM_WEIGHTS(X)
+#undef X
+};
+static const tlf_former_variant former[] = {
+#define FORMER(family, tokens, rows, weights, stages)                                              \
+    {#family "_t" #tokens "_r" #rows "_" #weights, TLF_FAMILY_##family, TLF_READS(weights), rows,  \
+     stages},
+#include "gemm/former.def"
+    {0}};
+TLF_DEFINE_VARIANTS(gemm, features, .former = former);
+
+static unsigned kind_of(const tlf_packed *b) {
+    if (b->format != TLF_FORMAT_NVFP4)
+        return b->format == TLF_FORMAT_MXFP4 ? TLF_READS(mxfp4) : TLF_READS(int4);
+    if (!tlf_prepacked(b))
+        return TLF_READS(raw);
+    return b->layout == TLF_PREPACKED_V1 ? TLF_READS(prepacked) : TLF_READS(nvfp4);
+}
+
+static tlf_gemm_shape shape_of(const tlf_gemm_problem *p, int32_t dtype, bool frugal) {
+    bool prepacked = tlf_prepacked(&p->b);
+    bool ready =
+        dtype == TLF_E4M3 ? p->interleaved : p->a.dtype == dtype && tlf_rows_aligned(&p->a);
+    bool staged = p->k && !(prepacked && ready);
+    return (tlf_gemm_shape){p->batch,
+                            p->m,
+                            p->n,
+                            p->k,
+                            p->gated,
+                            p->ends != NULL,
+                            .usual_m = p->usual_m ? p->usual_m : p->m,
+                            .unit_bytes = prepacked ? p->b.unit_bytes : TLF_UNIT_BYTES,
+                            .lines = tlf_gemm_stores_lines(p),
+                            .staged = staged ? tlf_gemm_a_batch(p) : 0,
+                            .counted = staged || p->counter,
+                            .frugal = frugal && !staged && !p->counter};
+}
 
 static tlf_status price(tlf_search *search, const tlf_variant *v) {
     return tlf_gemm_family_of(v)->price(search, v);
 }
 
-tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *p, const tlf_gpu *gpu, tlf_choice request,
+/* The best way to multiply tokens of one type. */
+typedef struct way {
+    tlf_gemm_shape shape;
+    tlf_search search;
+} way;
+
+static tlf_status find_way(const tlf_gemm_problem *p, const tlf_call *call, tlf_choice request,
+                           int32_t dtype, way *w) {
+    w->shape = shape_of(p, dtype, call->frugal);
+    w->search =
+        (tlf_search){&tlf_gemm_variants, call->gpu, request,   dtype,
+                     kind_of(&p->b),     price,     &w->shape, .shape_bytes = sizeof w->shape};
+    return tlf_pick(&w->search);
+}
+
+static tlf_status pick(const tlf_gemm_problem *p, const tlf_call *call, tlf_choice request,
+                       way *best) {
+    bool named_fp8 = request.variant && tlf_gemm_in_fp8(request.variant);
+    bool may_round = p->precision == TLF_FP8 && tlf_present(&p->a);
+    if (named_fp8 && !may_round)
+        return TLF_REFUSE("variant %s rounds to e4m3; expected %s", request.variant->name,
+                          tlf_present(&p->a) ? "the precision TLF_FP8" : "an a that is not 4-bit");
+    TLF_TRY(find_way(p, call, request, named_fp8 ? TLF_E4M3 : tlf_gemm_dtype(p), best));
+    if (request.variant || !may_round)
+        return TLF_OK;
+    way rounded;
+    TLF_TRY(find_way(p, call, request, TLF_E4M3, &rounded));
+    bool wins = call->frugal && rounded.shape.staged != best->shape.staged
+                    ? !rounded.shape.staged
+                    : rounded.search.cost < ROUNDING_MARGIN * best->search.cost;
+    if (rounded.search.best.variant && wins)
+        *best = rounded;
+    return TLF_OK;
+}
+
+static void lay_out_workspace(const tlf_gemm_problem *p, tlf_gemm_plan *plan) {
+    int64_t rows = plan->staged ? (int64_t)tlf_gemm_a_batch(p) * p->m : 0;
+    plan->scales_at = plan->choice.queue == TLF_ON && !p->counter ? LINE_BYTES : 0;
+    plan->rows_at = plan->scales_at + (size_t)tlf_round_up(plan->rounds ? 4 * rows : 0, LINE_BYTES);
+    plan->workspace_bytes = plan->rows_at + (size_t)rows * (size_t)tlf_round_up(p->k, TLF_UNIT_K) *
+                                                (size_t)tlf_dtype_bytes(plan->dtype);
+}
+
+tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *p, const tlf_call *call, tlf_choice request,
                              tlf_gemm_plan *plan) {
-    bool prepacked = p->b.layout == TLF_NVFP4_PREPACKED_V1;
-    tlf_gemm_shape shape = {p->batch, p->m, p->n, p->k, p->gated, p->ends != NULL};
-    tlf_search search = {&tlf_gemm_variants,
-                         gpu,
-                         request,
-                         tlf_gemm_dtype(p),
-                         .needs = prepacked ? TLF_GEMM_prepacked : TLF_GEMM_raw,
-                         .price = price,
-                         .shape = &shape,
-                         .shape_bytes = sizeof shape};
-    TLF_TRY(tlf_pick(&search));
-    const tlf_variant *v = search.best.variant;
+    way w = {0};
+    TLF_TRY(pick(p, call, request, &w));
+    if (!w.search.best.variant && request.loose_stages) {
+        request.stages = 0;
+        TLF_TRY(pick(p, call, request, &w));
+    }
+    const tlf_variant *v = w.search.best.variant;
     if (!v)
-        return TLF_REFUSE("exec.variant asks for more splits or stages than shared memory holds");
-    *plan = (tlf_gemm_plan){.choice = search.best};
+        return TLF_REFUSE("exec.variant asks for more tokens, splits or stages than shared memory "
+                          "holds, or for a queue with no workspace");
+    *plan = (tlf_gemm_plan){.choice = w.search.best,
+                            .precision = tlf_gemm_in_fp8(v) ? TLF_FP8 : TLF_EXACT,
+                            .dtype = w.search.dtype,
+                            .staged = w.shape.staged};
+    plan->rounds = plan->staged && plan->dtype == TLF_E4M3 && p->a.dtype != TLF_E4M3;
     if (!plan->choice.band)
         plan->choice.band = DEFAULT_BAND;
-    tlf_gemm_family_of(v)->lay_out(&shape, gpu, plan);
-    plan->staged = p->k && (!prepacked || !tlf_present(&p->a) || !tlf_rows_aligned(&p->a));
-    if (plan->staged)
-        plan->workspace_bytes =
-            (size_t)tlf_gemm_a_batch(p) * (size_t)p->m * (size_t)tlf_round_up(p->k, TLF_UNIT_K) * 2;
+    tlf_gemm_family_of(v)->lay_out(&w.shape, call->gpu, plan);
+    lay_out_workspace(p, plan);
     return tlf_check_extent("the number of GEMM tiles",
-                            tlf_gemm_tiles(&shape, v) * search.best.splits);
+                            tlf_gemm_blocks(&w.shape, plan->choice, plan->tokens));
 }

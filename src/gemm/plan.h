@@ -4,12 +4,23 @@
 
 #include "gemm/variants.h"
 
-/* Pure: it reads only shapes, alignments and `gpu`. An empty problem gets a plan too. */
-tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *problem, const tlf_gpu *gpu,
+/* Pure: it reads only shapes, alignments and the call's GPU. An empty problem gets a plan too. */
+tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *problem, const tlf_call *call,
                              tlf_choice request, tlf_gemm_plan *plan);
 
-/* For a problem whose out is not empty; k may be 0. */
-tlf_status tlf_gemm_launch(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
-                           const tlf_cuda_scope *scope, void *workspace);
+/* A GEMM's kernels, loaded and ready to start. */
+typedef struct tlf_gemm_launches {
+    tlf_gemm_params params;
+    tlf_stage_params first_params;
+    tlf_kernel *kernel, *first_kernel; /* the second may be NULL */
+    tlf_grid grid, first_grid;
+} tlf_gemm_launches;
+
+/* For a problem whose out is not empty; k may be 0. It writes nothing on the device. */
+tlf_status tlf_gemm_get_ready(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
+                              const tlf_cuda_scope *scope, void *workspace,
+                              tlf_gemm_launches *launches);
+
+tlf_status tlf_gemm_start(const tlf_gemm_launches *launches, const tlf_cuda_scope *scope);
 
 #endif

@@ -7,10 +7,11 @@
 typedef struct prepared {
     tlf_call call;
     union {
-        tlf_nvfp4_quantize_args quantize;
-        tlf_nvfp4_dequantize_args dequantize;
-        tlf_nvfp4_repack_args repack;
+        tlf_quantize_args quantize;
+        tlf_dequantize_args dequantize;
+        tlf_repack_args repack;
     } args;
+    tlf_matrix_arg x, out;
     tlf_conversion conversion;
     tlf_convert_params params;
 } prepared;
@@ -26,13 +27,6 @@ static tlf_status read_dense(const char *name, const tlf_tensor *t, tlf_dense_ma
     return tlf_check_unit_stride(name, t);
 }
 
-/* Cells of `values` each over all that `to` stores. Its overlap check bounds their number. */
-static tlf_cells padded_cells(const tlf_nvfp4_matrix *to, int values) {
-    int64_t k = tlf_nvfp4_padded_blocks(to->layout, to->k) * TLF_NVFP4_BLOCK;
-    return tlf_make_cells(to->batch, tlf_nvfp4_padded_rows(to->layout, to->rows),
-                          tlf_ceil_div(k, values));
-}
-
 /* Ends every conversion's validation. */
 static tlf_status resolve(const tlf_exec *exec, const tlf_tensor_list *tensors, prepared *p) {
     TLF_TRY(tlf_check_overlap(tensors));
@@ -41,13 +35,15 @@ static tlf_status resolve(const tlf_exec *exec, const tlf_tensor_list *tensors, 
     return TLF_OK;
 }
 
-static tlf_status check_quantize_options(const tlf_nvfp4_quantize_args *args) {
-    const tlf_nvfp4 *out = &args->out;
+static tlf_status check_quantize_options(const tlf_quantize_args *args, const tlf_matrix *out) {
     if (args->reserved)
         return TLF_INVALID("reserved is %d; expected 0", args->reserved);
-    if (out->layout == TLF_NVFP4_PREPACKED_V1)
+    if (out->layout == TLF_PREPACKED_V1 || out->layout == TLF_PREPACKED_V2)
         return TLF_INVALID("out.layout is prepacked; expected plain or blocked, which "
-                           "tlf_nvfp4_repack() can then prepack");
+                           "tlf_repack() can then prepack");
+    if (args->find_global_scale && out->format != TLF_FORMAT_NVFP4)
+        return TLF_INVALID("find_global_scale is %d; expected 0, since out is not NVFP4",
+                           args->find_global_scale);
     if (args->find_global_scale && out->has_global_scale)
         return TLF_INVALID("out.has_global_scale is %d; expected 0 with find_global_scale",
                            out->has_global_scale);
@@ -60,27 +56,26 @@ static tlf_status check_quantize_options(const tlf_nvfp4_quantize_args *args) {
     return TLF_OK;
 }
 
+/* In each conversion, the output's overlap check bounds the number of cells. */
 static tlf_status validate_quantize(void *state, const void *given) {
     prepared *p = state;
-    tlf_nvfp4_quantize_args *args = &p->args.quantize;
+    tlf_quantize_args *args = &p->args.quantize;
     tlf_convert_params *params = &p->params;
-    const tlf_nvfp4_labels *labels = TLF_NVFP4_LABELS("out");
-    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_quantize_args, reserved), args,
-                          sizeof *args));
-    TLF_TRY(check_quantize_options(args));
+    tlf_packed *to = &params->to;
+    TLF_TRY(
+        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_quantize_args, reserved), args, sizeof *args));
+    TLF_TRY(tlf_copy_matrix(TLF_MATRIX_LABELS("out"), args->out, &p->out));
+    TLF_TRY(check_quantize_options(args, &p->out.matrix));
     TLF_TRY(read_dense("x", &args->x, &params->dense));
-    TLF_TRY(tlf_nvfp4_read_matrix(labels, &args->out, &params->to));
-    tlf_tensor out = tlf_nvfp4_shape_of(&args->out, &params->to);
-    TLF_TRY(check_same_shape("out", &out, &args->x));
-    TLF_TRY(tlf_nvfp4_read_global(labels, &args->out, params->to.batch, &params->to));
+    TLF_TRY(tlf_read_matrix(&p->out, to));
+    TLF_TRY(check_same_shape("out", &p->out.shape, &args->x));
+    TLF_TRY(tlf_read_global(&p->out, to->batch, to));
     tlf_tensor_list tensors =
-        TLF_TENSORS(args->find_global_scale ? 3 : 2, {"out.data", &args->out.data},
-                    {"out.scales", &args->out.scales},
-                    {"out.global_scales", &args->out.global_scales}, {"x", &args->x});
+        TLF_TENSORS(args->find_global_scale ? 4 : 3, TLF_MATRIX_TENSORS(p->out), {"x", &args->x});
     TLF_TRY(resolve(&args->exec, &tensors, p));
-    params->cells = padded_cells(&params->to, TLF_NVFP4_BLOCK);
+    params->cells = tlf_make_cells(to->batch, tlf_stored_rows(to), tlf_stored_blocks(to));
     if (args->find_global_scale) {
-        params->globals = (int32_t)args->out.global_scales.shape[0];
+        params->globals = (int32_t)p->out.matrix.global_scales.shape[0];
         params->cells_per_global = params->cells.count / tlf_max(params->globals, 1);
     }
     if (p->call.gpu) {
@@ -92,19 +87,13 @@ static tlf_status validate_quantize(void *state, const void *given) {
 
 static tlf_status validate_dequantize(void *state, const void *given) {
     prepared *p = state;
-    tlf_nvfp4_dequantize_args *args = &p->args.dequantize;
-    tlf_nvfp4_matrix *from = &p->params.from;
-    const tlf_nvfp4_labels *labels = TLF_NVFP4_LABELS("x");
-    TLF_TRY(
-        tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_dequantize_args, out), args, sizeof *args));
-    TLF_TRY(tlf_nvfp4_read_matrix(labels, &args->x, from));
-    TLF_TRY(tlf_nvfp4_read_global(labels, &args->x, from->batch, from));
+    tlf_dequantize_args *args = &p->args.dequantize;
+    tlf_packed *from = &p->params.from;
+    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_dequantize_args, out), args, sizeof *args));
+    TLF_TRY(tlf_read_weights(TLF_MATRIX_LABELS("x"), args->x, &p->x, from));
     TLF_TRY(read_dense("out", &args->out, &p->params.dense));
-    tlf_tensor x = tlf_nvfp4_shape_of(&args->x, from);
-    TLF_TRY(check_same_shape("out", &args->out, &x));
-    tlf_tensor_list tensors =
-        TLF_TENSORS(1, {"out", &args->out}, {"x.data", &args->x.data},
-                    {"x.scales", &args->x.scales}, {"x.global_scales", &args->x.global_scales});
+    TLF_TRY(check_same_shape("out", &args->out, &p->x.shape));
+    tlf_tensor_list tensors = TLF_TENSORS(1, {"out", &args->out}, TLF_MATRIX_TENSORS(p->x));
     TLF_TRY(resolve(&args->exec, &tensors, p));
     p->params.cells = tlf_make_cells(from->batch, from->rows, from->k / TLF_DEQUANTIZE_VALUES);
     return TLF_OK;
@@ -112,18 +101,20 @@ static tlf_status validate_dequantize(void *state, const void *given) {
 
 static tlf_status validate_repack(void *state, const void *given) {
     prepared *p = state;
-    tlf_nvfp4_repack_args *args = &p->args.repack;
-    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_nvfp4_repack_args, out), args, sizeof *args));
-    TLF_TRY(tlf_nvfp4_read_matrix(TLF_NVFP4_LABELS("x"), &args->x, &p->params.from));
-    TLF_TRY(tlf_nvfp4_read_matrix(TLF_NVFP4_LABELS("out"), &args->out, &p->params.to));
-    tlf_tensor x = tlf_nvfp4_shape_of(&args->x, &p->params.from);
-    tlf_tensor out = tlf_nvfp4_shape_of(&args->out, &p->params.to);
-    TLF_TRY(check_same_shape("out", &out, &x));
-    tlf_tensor_list tensors =
-        TLF_TENSORS(2, {"out.data", &args->out.data}, {"out.scales", &args->out.scales},
-                    {"x.data", &args->x.data}, {"x.scales", &args->x.scales});
+    tlf_repack_args *args = &p->args.repack;
+    tlf_packed *to = &p->params.to;
+    TLF_TRY(tlf_read_args(given, TLF_SIZE_THROUGH(tlf_repack_args, out), args, sizeof *args));
+    TLF_TRY(tlf_copy_matrix(TLF_MATRIX_LABELS("x"), args->x, &p->x));
+    TLF_TRY(tlf_copy_matrix(TLF_MATRIX_LABELS("out"), args->out, &p->out));
+    TLF_TRY(tlf_read_matrix(&p->x, &p->params.from));
+    TLF_TRY(tlf_read_matrix(&p->out, to));
+    TLF_TRY(tlf_check_same_format(&p->out, &p->x));
+    TLF_TRY(check_same_shape("out", &p->out.shape, &p->x.shape));
+    tlf_tensor_list tensors = TLF_TENSORS(3, TLF_STORED_TENSORS(p->out), TLF_STORED_TENSORS(p->x));
     TLF_TRY(resolve(&args->exec, &tensors, p));
-    p->params.cells = padded_cells(&p->params.to, TLF_REPACK_VALUES);
+    p->params.tops = tlf_make_cells(to->batch, tlf_stored_tops(to), 1);
+    p->params.cells = tlf_make_cells(to->batch, tlf_ceil_div(tlf_stored_rows(to), TLF_UNIT_ROWS),
+                                     tlf_ceil_div(to->k, TLF_UNIT_K) * TLF_UNIT_ROWS);
     return TLF_OK;
 }
 
@@ -138,29 +129,32 @@ static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {
     return tlf_convert_launch(p->conversion, &p->params, p->call.gpu, scope);
 }
 
-static const tlf_steps steps[] = {
-    [TLF_QUANTIZE] = {"nvfp4_quantize", validate_quantize, NULL, NULL, compute, launch},
-    [TLF_DEQUANTIZE] = {"nvfp4_dequantize", validate_dequantize, NULL, NULL, compute, launch},
-    [TLF_REPACK] = {"nvfp4_repack", validate_repack, NULL, NULL, compute, launch}};
+static tlf_steps steps_of(tlf_conversion conversion, const char *name) {
+    static tlf_status (*const validators[])(void *, const void *) = {
+        validate_quantize, validate_dequantize, validate_repack};
+    return (tlf_steps){name, validators[conversion], NULL, NULL, compute, launch};
+}
 
-static tlf_status convert(tlf_conversion conversion, const void *args) {
+tlf_status tlf_convert(tlf_conversion conversion, const char *name, const void *args) {
     prepared p = {.conversion = conversion};
-    return tlf_call_run(&steps[conversion], args, &p.call);
+    tlf_steps steps = steps_of(conversion, name);
+    return tlf_call_run(&steps, args, &p.call);
 }
 
-tlf_status tlf_nvfp4_quantize_query(const tlf_nvfp4_quantize_args *args, tlf_call_info *info) {
+tlf_status tlf_quantize_query(const tlf_quantize_args *args, tlf_call_info *info) {
     prepared p = {.conversion = TLF_QUANTIZE};
-    return tlf_call_query(&steps[TLF_QUANTIZE], args, &p.call, info);
+    tlf_steps steps = steps_of(TLF_QUANTIZE, "quantize");
+    return tlf_call_query(&steps, args, &p.call, info);
 }
 
-tlf_status tlf_nvfp4_quantize(const tlf_nvfp4_quantize_args *args) {
-    return convert(TLF_QUANTIZE, args);
+tlf_status tlf_quantize(const tlf_quantize_args *args) {
+    return tlf_convert(TLF_QUANTIZE, "quantize", args);
 }
 
-tlf_status tlf_nvfp4_dequantize(const tlf_nvfp4_dequantize_args *args) {
-    return convert(TLF_DEQUANTIZE, args);
+tlf_status tlf_dequantize(const tlf_dequantize_args *args) {
+    return tlf_convert(TLF_DEQUANTIZE, "dequantize", args);
 }
 
-tlf_status tlf_nvfp4_repack(const tlf_nvfp4_repack_args *args) {
-    return convert(TLF_REPACK, args);
+tlf_status tlf_repack(const tlf_repack_args *args) {
+    return tlf_convert(TLF_REPACK, "repack", args);
 }

@@ -3,8 +3,11 @@
 //
 // Global scales are found by two kernels ahead of the quantiser. The first writes the maximum of
 // each part to the workspace and the second joins them, so nothing is atomic or needs zeroing.
+// MXFP4's tops are found by one kernel ahead of the repack, which reads them from the output.
 #include "cuda/ptx/thread.cuh"
-#include "quant/convert_cell.h"
+#include "quant/dequantize_cell.h"
+#include "quant/quantize_cell.h"
+#include "quant/repack_cell.h"
 
 constexpr int THREADS = TLF_CONVERT_THREADS;
 constexpr int WARPS = THREADS / 32;
@@ -53,6 +56,21 @@ KERNEL(tlf_find_globals) {
     }
 }
 
+// A row's lanes stay together, since the grid's threads are a multiple of them.
+KERNEL(tlf_find_tops) {
+    wait_for_prior_grid();
+    release_next_grid();
+    int lane = threadIdx.x % TLF_TOP_LANES;
+    uint32_t lanes = ((1u << TLF_TOP_LANES) - 1) << (lane_index() - lane);
+    for (int64_t i = (blockIdx.x * THREADS + threadIdx.x) / TLF_TOP_LANES; i < p.tops.count;
+         i += gridDim.x * (THREADS / TLF_TOP_LANES)) {
+        tlf_cell cell = tlf_cell_at(&p.tops, i);
+        uint32_t top = __reduce_max_sync(lanes, tlf_top_among(&p.from, cell, lane, TLF_TOP_LANES));
+        if (lane == 0)
+            *tlf_top_at(&p.to, cell.layer, cell.row) = top;
+    }
+}
+
 template <void CONVERT(const tlf_convert_params *, int64_t)>
 DEVICE void convert_cells(const tlf_convert_params &p) {
     wait_for_prior_grid();
@@ -62,8 +80,18 @@ DEVICE void convert_cells(const tlf_convert_params &p) {
         CONVERT(&p, i);
 }
 
-KERNEL(tlf_quantize_cells) {
-    convert_cells<tlf_quantize_cell>(p);
+KERNEL(tlf_quantize_nvfp4_cells) {
+    convert_cells<tlf_quantize_nvfp4_cell>(p);
+}
+
+KERNEL(tlf_quantize_mxfp4_cells) {
+    convert_cells<tlf_quantize_mxfp4_cell>(p);
+}
+
+// Left to itself, ptxas aims at five blocks on an SM and spills.
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+    tlf_quantize_int4_cells(const __grid_constant__ tlf_convert_params p) {
+    convert_cells<tlf_quantize_int4_cell>(p);
 }
 
 KERNEL(tlf_dequantize_cells) {

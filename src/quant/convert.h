@@ -7,6 +7,9 @@
 
 typedef enum tlf_conversion { TLF_QUANTIZE, TLF_DEQUANTIZE, TLF_REPACK } tlf_conversion;
 
+/* Takes the conversion's public arguments. `name` is the call's in the log. */
+tlf_status tlf_convert(tlf_conversion conversion, const char *name, const void *args);
+
 void tlf_convert_cpu(tlf_conversion conversion, const tlf_convert_params *params, int threads);
 
 /* Sets params->parts, and returns the bytes of workspace that the GPU needs. */

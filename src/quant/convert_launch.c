@@ -10,12 +10,17 @@ enum {
 
 extern tlf_image tlf_image_quant_convert;
 
-static tlf_kernel maxima_kernel = {.image = &tlf_image_quant_convert, .name = "tlf_find_maxima"};
-static tlf_kernel globals_kernel = {.image = &tlf_image_quant_convert, .name = "tlf_find_globals"};
-static tlf_kernel cell_kernels[] = {
-    [TLF_QUANTIZE] = {.image = &tlf_image_quant_convert, .name = "tlf_quantize_cells"},
-    [TLF_DEQUANTIZE] = {.image = &tlf_image_quant_convert, .name = "tlf_dequantize_cells"},
-    [TLF_REPACK] = {.image = &tlf_image_quant_convert, .name = "tlf_repack_cells"}};
+#define KERNEL(kernel_name)                                                                        \
+    { .image = &tlf_image_quant_convert, .name = (kernel_name) }
+
+static tlf_kernel maxima_kernel = KERNEL("tlf_find_maxima");
+static tlf_kernel globals_kernel = KERNEL("tlf_find_globals");
+static tlf_kernel tops_kernel = KERNEL("tlf_find_tops");
+static tlf_kernel dequantize_kernel = KERNEL("tlf_dequantize_cells");
+static tlf_kernel repack_kernel = KERNEL("tlf_repack_cells");
+static tlf_kernel quantize_kernels[] = {[TLF_FORMAT_NVFP4] = KERNEL("tlf_quantize_nvfp4_cells"),
+                                        [TLF_FORMAT_MXFP4] = KERNEL("tlf_quantize_mxfp4_cells"),
+                                        [TLF_FORMAT_INT4] = KERNEL("tlf_quantize_int4_cells")};
 
 size_t tlf_convert_plan(tlf_convert_params *params, const tlf_gpu *gpu) {
     if (!params->globals)
@@ -43,11 +48,17 @@ static tlf_status find_global_scales(const tlf_convert_params *params, const tlf
 
 tlf_status tlf_convert_launch(tlf_conversion conversion, const tlf_convert_params *params,
                               const tlf_gpu *gpu, const tlf_cuda_scope *scope) {
-    tlf_kernel *kernel = &cell_kernels[conversion];
+    tlf_kernel *kernel = conversion == TLF_QUANTIZE     ? &quantize_kernels[params->to.format]
+                         : conversion == TLF_DEQUANTIZE ? &dequantize_kernel
+                                                        : &repack_kernel;
     tlf_grid grid = grid_for(tlf_ceil_div(params->cells.count, TLF_CONVERT_THREADS), gpu);
-    if (params->globals) {
+    if (grid.blocks && (params->globals || params->tops.count))
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
+    if (params->globals)
         TLF_TRY(find_global_scales(params, gpu, scope));
+    if (params->tops.count) {
+        int64_t blocks = tlf_ceil_div(params->tops.count, TLF_CONVERT_THREADS / TLF_TOP_LANES);
+        TLF_TRY(tlf_cuda_launch(scope, &tops_kernel, grid_for(blocks, gpu), params));
     }
     return grid.blocks ? tlf_cuda_launch(scope, kernel, grid, params) : TLF_OK;
 }

@@ -1,41 +1,58 @@
-/* Checking one tlf_nvfp4, which every NVFP4 call takes. */
+/* Checking one tlf_matrix, which every 4-bit call takes. */
 #ifndef TLF_QUANT_MATRIX_H
 #define TLF_QUANT_MATRIX_H
 
 #include "core/tensor.h"
-#include "quant/nvfp4.h"
+#include "quant/layout.h"
 
 /* What messages call an argument and its tensors. */
-typedef struct tlf_nvfp4_labels {
+typedef struct tlf_matrix_labels {
     const char *name;
+    const char *shape;
     const char *data;
     const char *scales;
+    const char *zeros;
     const char *global_scales;
-} tlf_nvfp4_labels;
+} tlf_matrix_labels;
 
-#define TLF_NVFP4_LABELS(name)                                                                     \
-    (&(const tlf_nvfp4_labels){name, name ".data", name ".scales", name ".global_scales"})
+#define TLF_MATRIX_LABELS(name)                                                                    \
+    ((tlf_matrix_labels){name, name "'s shape", name ".data", name ".scales", name ".zeros",       \
+                         name ".global_scales"})
 
-/* The rows, and the blocks of a row, that a layout stores, padding included. When blocked, only
- * the scales are padded. */
-int64_t tlf_nvfp4_padded_rows(int32_t layout, int64_t rows);
-int64_t tlf_nvfp4_padded_blocks(int32_t layout, int64_t k);
+/* A call's own copy of an argument. A zeroed one is absent. */
+typedef struct tlf_matrix_arg {
+    tlf_matrix_labels labels;
+    tlf_matrix matrix;
+    tlf_tensor shape; /* once read, a view with no memory: [rows, K] or [L, rows, K] */
+} tlf_matrix_arg;
 
-/* Checks all but the global scale, which it leaves at 1. */
-tlf_status tlf_nvfp4_read_matrix(const tlf_nvfp4_labels *labels, const tlf_nvfp4 *x,
-                                 tlf_nvfp4_matrix *m);
+/* Entries for TLF_TENSORS: an argument's three stored tensors, and those with its global scales. */
+#define TLF_TENSOR_OF(arg, field)                                                                  \
+    { (arg).labels.field, &(arg).matrix.field }
+#define TLF_STORED_TENSORS(arg)                                                                    \
+    TLF_TENSOR_OF(arg, data), TLF_TENSOR_OF(arg, scales), TLF_TENSOR_OF(arg, zeros)
+#define TLF_MATRIX_TENSORS(arg) TLF_STORED_TENSORS(arg), TLF_TENSOR_OF(arg, global_scales)
 
-/* Adds the global scale. x->global_scales may have 1 entry or `count`. */
-tlf_status tlf_nvfp4_read_global(const tlf_nvfp4_labels *labels, const tlf_nvfp4 *x, int64_t count,
-                                 tlf_nvfp4_matrix *m);
+const char *tlf_format_name(int32_t format);
 
-/* Whether a checked argument has the L dimension. */
-static inline bool tlf_nvfp4_batched(const tlf_nvfp4 *x) {
-    return x->data.ndim == (x->layout == TLF_NVFP4_PREPACKED_V1 ? 2 : 3);
+/* 0 unless it is prepacked. */
+static inline int tlf_prepack_version(const tlf_packed *m) {
+    return m->layout == TLF_PREPACKED_V2 ? 2 : tlf_prepacked(m);
 }
 
-/* A view with no memory, of the shape that a checked argument stands for: [rows, K] or
- * [L, rows, K]. */
-tlf_tensor tlf_nvfp4_shape_of(const tlf_nvfp4 *x, const tlf_nvfp4_matrix *m);
+tlf_status tlf_copy_matrix(tlf_matrix_labels labels, const tlf_matrix *given, tlf_matrix_arg *arg);
+
+/* Checks all but the global scale, which it leaves at 1. */
+tlf_status tlf_read_matrix(tlf_matrix_arg *arg, tlf_packed *m);
+
+/* Adds the global scale. `global_scales` may have 1 entry or `count`. */
+tlf_status tlf_read_global(const tlf_matrix_arg *arg, int64_t count, tlf_packed *m);
+
+/* All three in turn, with a global scale for each matrix. */
+tlf_status tlf_read_weights(tlf_matrix_labels labels, const tlf_matrix *given, tlf_matrix_arg *arg,
+                            tlf_packed *m);
+
+/* Requires the same format, blocks, type of scales and use of zeros. */
+tlf_status tlf_check_same_format(const tlf_matrix_arg *arg, const tlf_matrix_arg *model);
 
 #endif

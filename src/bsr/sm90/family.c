@@ -34,7 +34,7 @@ static TLF_FITTED tlf_variant variants[] = {
      TLF_FAMILY_sm90,                                                                              \
      {(height) * (stack), columns, TLF_BSR_STEP_DEPTH, height},                                    \
      .features = (stack) == 1 ? TLF_BSR_SPARSE_B : 0,                                              \
-     .choices = TLF_CHOICE_CLUSTER | TLF_CHOICE_BAND,                                              \
+     .choices = TLF_CHOICE_CLUSTER | TLF_CHOICE_BAND | TLF_CHOICE_QUEUE,                           \
      .threads = TLF_BSR_THREADS,                                                                   \
      .shared_bytes = TLF_BSR_SHARED_BYTES,                                                         \
      .blocks_per_sm = 1,                                                                           \

@@ -25,6 +25,7 @@ DEVICE void run(const tlf_bsr_params &p) {
     if (warp == 0) {
         S::ring().init(1, 4 * S::CONSUMERS << p.cluster_log2);
         TileQueue<S>().init(!b_is_sparse<S>(p));
+        S::units(p).init();
         barrier_init_fence();
         if (p.box_columns && elect_one())
             prefetch_map(p.b_map);

@@ -27,6 +27,16 @@ struct Scheduler {
             take(index);
     }
 
+    // A unit is drawn when the consumers begin the one before.
+    DEVICE void draw() {
+        for (int round = 0, index; (index = S::units(p).draw(p.counter, round)) < units();
+             round++) {
+            auto taken = queue.ring;
+            take(index);
+            barrier_wait(taken.empty(), taken.parity);
+        }
+    }
+
     // In steps, of which the epilogue is worth about one.
     DEVICE uint32_t work_of(int index) const {
         tlf_bsr_unit unit = tlf_bsr_unit_at(p.schedule, min(index, units() - 1));
@@ -80,6 +90,8 @@ struct Scheduler {
     DEVICE void run() {
         if (b_is_sparse<S>(p)) {
             follow_list();
+        } else if (p.counter) {
+            draw();
         } else {
             take(cluster());
             p.schedule.greedy ? share_greedily() : deal();

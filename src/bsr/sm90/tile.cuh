@@ -5,6 +5,7 @@
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
+#include "cuda/queue.cuh"
 #include "cuda/ring.cuh"
 
 constexpr int SLICE = TLF_BSR_SLICE, SLICES = TLF_BSR_STEP_SLICES;
@@ -42,7 +43,8 @@ struct Shape {
     static constexpr int OUT_AT = PACKED ? RING_BYTES : STAGES * STAGE_BYTES;
     static constexpr int BARRIERS_AT = ROOM;
     static constexpr int HEADERS_AT = BARRIERS_AT + Ring<STAGES>::BYTES;
-    static constexpr int QUEUE_AT = HEADERS_AT + 16 * STAGES;
+    static constexpr int MAIL_AT = HEADERS_AT + 16 * STAGES;
+    static constexpr int QUEUE_AT = MAIL_AT + ClusterQueue::BYTES;
 
     static_assert(STACK == 1 || TRANSPOSED, "only wgmma's N can be a short block's height");
     static_assert(CONSUMERS <= 2 && WIDTH <= 256 && WIDTH % CHUNK == 0, "128 accumulators at most");
@@ -55,6 +57,9 @@ struct Shape {
         return shared_base() + HEADERS_AT + 16 * stage;
     }
     static DEVICE Ring<STAGES> ring() { return Ring<STAGES>(shared_base() + BARRIERS_AT); }
+    static DEVICE ClusterQueue units(const tlf_bsr_params &p) {
+        return {shared_base() + MAIL_AT, 1 << p.cluster_log2};
+    }
 
     // Where a consumer's fragment starts in the tile.
     static DEVICE int row_of(int consumer) { return SPLITS_ROWS ? 64 * consumer : 0; }

@@ -19,13 +19,18 @@ DEVICE void barrier_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// One arrival, after all of the warp's accesses. Predicated, so that a main loop does not diverge.
-DEVICE void barrier_arrive_for_warp_if(bool condition, uint32_t barrier) {
-    __syncwarp();
+// Predicated, so that a main loop does not diverge.
+DEVICE void barrier_arrive_if(bool condition, uint32_t barrier) {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n"
                  "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier),
-                 "r"((int)(condition && lane_index() == 0))
+                 "r"((int)condition)
                  : "memory");
+}
+
+// One arrival, after all of the warp's accesses.
+DEVICE void barrier_arrive_for_warp_if(bool condition, uint32_t barrier) {
+    __syncwarp();
+    barrier_arrive_if(condition && lane_index() == 0, barrier);
 }
 
 // Arrives, and makes the phase wait for `bytes` more from the copy engine.

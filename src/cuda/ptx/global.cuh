@@ -19,3 +19,16 @@ DEVICE void prefetch_to_l1(const void *address) {
 DEVICE int draw_number(int32_t *counter) {
     return warp_uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
 }
+
+// Predicated: the compiler would branch round each store, and work out its address there.
+DEVICE void store_if(bool condition, uint16_t *at, uint16_t value) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(at),
+                 "h"(value), "r"((int)condition)
+                 : "memory");
+}
+
+DEVICE void store_if(bool condition, float *at, float value) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}" ::"l"(at),
+                 "f"(value), "r"((int)condition)
+                 : "memory");
+}

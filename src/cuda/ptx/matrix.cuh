@@ -44,3 +44,10 @@ DEVICE void store_matrices(uint32_t address, uint4 m) {
                        TRANSPOSE ? transpose_8x8(matrices[i]) : matrices[i]);
 #endif
 }
+
+// Two matrices, transposed, to the addresses of the first 16 lanes. Not portable.
+DEVICE void store_two_transposed(uint32_t address, uint32_t first, uint32_t second) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+                 "r"(first), "r"(second)
+                 : "memory");
+}

@@ -1,7 +1,8 @@
-// The two 16-bit element types, and fast fp32 functions. A register holds a pair of elements, the
-// first in its low half.
+// The element types, and fast fp32 functions. A register holds a pair of 16-bit elements or four of
+// e4m3, the first in its lowest bits.
 #pragma once
 
+#include "core/formats.h"
 #include "core/types.h"
 #include "cuda/ptx/thread.cuh"
 
@@ -23,6 +24,10 @@ struct f16 {
         asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
         return product;
     }
+    static DEVICE uint32_t add(uint32_t a, uint32_t b) {
+        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        return a;
+    }
 };
 
 struct bf16 {
@@ -43,6 +48,29 @@ struct bf16 {
         asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
 #endif
         return product;
+    }
+    static DEVICE uint32_t add(uint32_t a, uint32_t b) {
+        asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(0x3f803f80));
+        return a;
+    }
+};
+
+struct e4m3 {
+    static constexpr int DTYPE = TLF_E4M3;
+
+    // Saturates, and keeps NaN.
+    static DEVICE uint32_t pack(float a, float b, float c, float d) {
+#if TLF_HOPPER
+        uint32_t four;
+        asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+            "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+            : "=r"(four)
+            : "f"(a), "f"(b), "f"(c), "f"(d));
+        return four;
+#else
+        return tlf_f32_to_e4m3(a) | tlf_f32_to_e4m3(b) << 8 | tlf_f32_to_e4m3(c) << 16 |
+               tlf_f32_to_e4m3(d) << 24;
+#endif
     }
 };
 
@@ -81,5 +109,12 @@ DEVICE float fast_log2(float x) {
 
 DEVICE float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Unlike fminf() and fmaxf(), this keeps NaN.
+DEVICE float clamp(float x, float low, float high) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
     return x;
 }

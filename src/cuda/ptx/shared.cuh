@@ -68,3 +68,12 @@ DEVICE void store_shared_floats(uint32_t address, float4 v) {
     store_shared128(address, {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z),
                               __float_as_uint(v.w)});
 }
+
+DEVICE float2 load_shared_pair(uint32_t address) {
+    uint2 v = load_shared64(address);
+    return {__uint_as_float(v.x), __uint_as_float(v.y)};
+}
+
+DEVICE void store_shared_pair(uint32_t address, float2 v) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
+}

@@ -58,6 +58,13 @@ DEVICE Number warp_prefix_sum(Number value) {
     return value;
 }
 
+DEVICE int warp_prefix_max(int value) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2)
+        value = max(value, __shfl_up_sync(ALL_LANES, value, step));
+    return value;
+}
+
 // A whole warpgroup gives registers back to the block, or takes them.
 template <int REGISTERS>
 DEVICE void shrink_registers() {

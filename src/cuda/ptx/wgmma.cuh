@@ -1,4 +1,5 @@
-// Warpgroup matrix multiply: d[64 x N] (+)= a[64 x 16] b[16 x N], with fp32 accumulators.
+// Warpgroup matrix multiply: d[64 x N] (+)= a[64 x 16] b[16 x N], with fp32 accumulators. In e4m3
+// the depth is 32, and a register holds four values where it would hold a pair.
 //
 // Warp w of the warpgroup owns rows 16w to 16w + 15. With g = lane / 4 and q = lane % 4,
 // d[4j + 2h + c] is row g + 8h, column 8j + 2q + c. As a register operand, a[h + 2i] is the pair at
@@ -81,8 +82,9 @@ struct Mma;
 #define TLF_N160(F, S) TLF_N144(F, S) S() F(72, 73, 74, 75, 76, 77, 78, 79)
 #define TLF_N176(F, S) TLF_N160(F, S) S() F(80, 81, 82, 83, 84, 85, 86, 87)
 #define TLF_N192(F, S) TLF_N176(F, S) S() F(88, 89, 90, 91, 92, 93, 94, 95)
-#define TLF_N256(F, S) TLF_N192(F, S) S() F(96, 97, 98, 99, 100, 101, 102, 103) \
-    S() F(104, 105, 106, 107, 108, 109, 110, 111) S() F(112, 113, 114, 115, 116, 117, 118, 119) \
+#define TLF_N224(F, S) TLF_N192(F, S) S() F(96, 97, 98, 99, 100, 101, 102, 103) \
+    S() F(104, 105, 106, 107, 108, 109, 110, 111)
+#define TLF_N256(F, S) TLF_N224(F, S) S() F(112, 113, 114, 115, 116, 117, 118, 119) \
     S() F(120, 121, 122, 123, 124, 125, 126, 127)
 
 #define TLF_NAMES(i0, i1, i2, i3, i4, i5, i6, i7) \
@@ -93,15 +95,15 @@ struct Mma;
 #define TLF_TEXT_COMMA() ", "
 #define TLF_COMMA() ,
 
-#define TLF_WGMMA_AS(N, type, flag, tail, ...) \
+#define TLF_WGMMA_AS(N, depth, type, flag, tail, ...) \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #flag ", 0;\n" \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type \
+                 "wgmma.mma_async.sync.aligned.m64n" #N depth ".f32." type "." type \
                  " {" TLF_N##N(TLF_NAMES, TLF_TEXT_COMMA) "}, " tail ";\n}" \
                  : TLF_N##N(TLF_OPERANDS, TLF_COMMA) : "r"((int)accumulate), __VA_ARGS__)
 #define TLF_WGMMA(N, ...) \
     static_assert(TLF_TYPE(T::DTYPE) & TLF_TYPES_16); \
-    if constexpr (T::DTYPE == TLF_F16) TLF_WGMMA_AS(N, "f16", __VA_ARGS__); \
-    else TLF_WGMMA_AS(N, "bf16", __VA_ARGS__)
+    if constexpr (T::DTYPE == TLF_F16) TLF_WGMMA_AS(N, "k16", "f16", __VA_ARGS__); \
+    else TLF_WGMMA_AS(N, "k16", "bf16", __VA_ARGS__)
 
 // i0 to i6 number the operands that follow the N / 2 accumulators.
 #define TLF_DEFINE_MMA(N, i0, i1, i2, i3, i4, i5, i6) \
@@ -114,8 +116,16 @@ struct Mma;
         template <class T, Major B> \
         static DEVICE void registers(float (&d)[N / 2], const uint32_t *a, Descriptor b, \
                                      bool accumulate) { \
-            TLF_WGMMA(N, i0, "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, %" #i6, \
-                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"((int)B)); \
+            if constexpr (T::DTYPE == TLF_E4M3) { \
+                static_assert(B == K_MAJOR); \
+                TLF_WGMMA_AS(N, "k32", "e4m3", i0, \
+                             "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1", \
+                             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits())); \
+            } else { \
+                TLF_WGMMA(N, i0, \
+                          "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, %" #i6, \
+                          "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"((int)B)); \
+            } \
         } \
     };
 
@@ -126,7 +136,8 @@ TLF_DEFINE_MMA(64, 32, 33, 34, 35, 36, 37, 38)
 TLF_DEFINE_MMA(80, 40, 41, 42, 43, 44, 45, 46)
 TLF_DEFINE_MMA(96, 48, 49, 50, 51, 52, 53, 54)
 TLF_DEFINE_MMA(128, 64, 65, 66, 67, 68, 69, 70)
-TLF_DEFINE_MMA(144, 72, 73, 74, 75, 76, 77, 78)
 TLF_DEFINE_MMA(160, 80, 81, 82, 83, 84, 85, 86)
+TLF_DEFINE_MMA(192, 96, 97, 98, 99, 100, 101, 102)
+TLF_DEFINE_MMA(224, 112, 113, 114, 115, 116, 117, 118)
 TLF_DEFINE_MMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on

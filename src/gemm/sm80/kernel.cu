@@ -7,11 +7,14 @@
 // A team of one or two warpgroups takes a run of K, and has its own rings and barrier. Two
 // warpgroups each take half of every step. A narrow tile has several teams, to keep DRAM busy.
 //
-// Shared memory: each team's rings | output buffers | group table. The weights' ring is one stage
+// Shared memory: each team's rings. The weights' ring is one stage
 // deeper than the tokens', as they come from further away. A token's step is 256 bytes, in pieces
 // of 16 whose index is XORed with token % 8.
 #include "core/family.h"
+#include "cuda/fragment.cuh"
 #include "cuda/ptx/async.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/weights.cuh"
@@ -26,20 +29,17 @@ struct Gemm {
     static constexpr int SHARERS = PARTS / TEAMS; // the warpgroups that share a step
     static_assert(SHARERS == 1 || SHARERS == 2, "a warpgroup takes a whole step or half of one");
     static constexpr int WORDS = 4 / SHARERS, SLICES = 2 * WORDS;
-    static constexpr int TEAM_BARRIERS = 1 + ACCS; // the epilogue has those below
 
-    using Weights = WeightTile<Format, ROWS, TEAM_THREADS>;
     static constexpr int LINE_BYTES = TLF_UNIT_K * 2, TOKEN_BYTES = TOKENS * LINE_BYTES;
-    static constexpr int HALF_BYTES = Weights::HALF_BYTES, WEIGHT_BYTES = 2 * HALF_BYTES;
+    static constexpr int HALF_UNITS = ROWS / 2 / TLF_UNIT_ROWS;
+    static constexpr int HALF_BYTES = HALF_UNITS * Format::MOST_UNIT_BYTES,
+                         WEIGHT_BYTES = 2 * HALF_BYTES;
     static constexpr int WEIGHTS_AT = STAGES * TOKEN_BYTES;
     static constexpr int TEAM_BYTES = WEIGHTS_AT + (STAGES + 1) * WEIGHT_BYTES;
-    static constexpr int BUFFERS_AT = TEAMS * TEAM_BYTES;
-    static constexpr int BUFFER_BYTES = TLF_GEMM_STAGED_TOKENS * 64;
-    static constexpr int GROUPS_AT = BUFFERS_AT + PARTS * BUFFER_BYTES;
     static_assert(STAGES >= 2 && TEAM_BYTES % 128 == 0, "the swizzle spans 128 bytes");
-    static constexpr int BYTES = TLF_GEMM_PORTABLE_BYTES(TOKENS, ROWS, PARTS, TEAMS, STAGES);
-    static_assert(GROUPS_AT + GroupTable::BYTES <= BYTES && BYTES <= TLF_SHARED_BYTES_sm80,
-                  "everything fits");
+    static constexpr int BYTES =
+        TLF_GEMM_PORTABLE_BYTES(TOKENS, ROWS, TEAMS, STAGES, Format::MOST_UNIT_BYTES);
+    static_assert(TEAMS * TEAM_BYTES == BYTES && BYTES <= TLF_SHARED_BYTES_sm80, "everything fits");
 
     // Accumulator a of warp w has unit 4a + w of each half.
     using Sums = float[ACCS][COUNT];
@@ -47,7 +47,7 @@ struct Gemm {
     static DEVICE int team_thread() { return threadIdx.x % TEAM_THREADS; }
 
     static DEVICE void team_sync(int team) {
-        TEAMS == 1 ? __syncthreads() : named_sync(TEAM_BARRIERS + team, TEAM_THREADS);
+        TEAMS == 1 ? __syncthreads() : named_sync(1 + team, TEAM_THREADS);
     }
 
     // Each copier's copy() is one thread's part in fetching the next step, and does nothing after
@@ -90,9 +90,9 @@ struct Gemm {
 
         DEVICE UnitCopier(const Params &p, const Tile &t, uint32_t ring) {
             int half = team_thread() / HALF_THREADS, first = team_thread() % HALF_THREADS * 16;
-            typename Weights::Units units(p, t, half, t.step);
+            Units<Format, ROWS> units(p, t, half, t.step);
             from = units.at + first;
-            to = ring + half * HALF_BYTES + first;
+            to = ring + half * HALF_UNITS * Format::unit_bytes(p.halves[0]) + first;
             bytes = (int)units.bytes - first;
             steps = t.end_step - t.step;
         }
@@ -110,33 +110,32 @@ struct Gemm {
     // Old codes past K are harmless: they are finite, and their scales are 0.
     struct RawCopier {
         static constexpr int LINES = HALF_THREADS / 4;
-        typename Weights::ScaleWords words;
         const uint8_t *from;
         int64_t stride;
         uint32_t to;
         int rows, step;
 
-        DEVICE RawCopier(const Params &p, const Tile &t, uint32_t ring) : words(p, t) {
+        DEVICE RawCopier(const Params &p, const Tile &t, uint32_t ring) {
             int half = team_thread() / HALF_THREADS, thread = team_thread() % HALF_THREADS;
             int row = first_row(p, t, half) + thread / 4;
-            const tlf_nvfp4_matrix &m = p.halves[half];
+            const tlf_packed &m = p.halves[half];
             from = m.data + t.l * m.data_batch_stride + row * m.data_row_stride +
                    (t.step * (TLF_UNIT_K / 2) + thread % 4 * 16);
             stride = LINES * m.data_row_stride;
-            to = ring + half * HALF_BYTES + 16 * thread;
+            to = ring + half * HALF_UNITS * TLF_UNIT_CODE_BYTES + 16 * thread;
             rows = p.codes_aligned ? p.n - row : 0;
             step = t.step;
         }
 
         DEVICE void copy(const Params &p, const Tile &t, uint32_t ring, int offset) {
-            static_assert(Weights::HALF_ROWS % LINES == 0, "the passes cover a half exactly");
+            static_assert(ROWS / 2 % LINES == 0, "the passes cover a half exactly");
             if (step == t.end_step)
                 return;
             int limit = step * TLF_UNIT_K + team_thread() % 4 * 32 < p.halves[0].k ? rows : 0;
 #pragma unroll
-            for (int i = 0; i < Weights::HALF_ROWS / LINES; i++)
+            for (int i = 0; i < ROWS / 2 / LINES; i++)
                 copy_async_if(i * LINES < limit, to + offset + i * PASS_BYTES, from + i * stride);
-            Weights::copy_raw_rest(p, t, step, words, ring + offset);
+            RawRest<ROWS, TEAM_THREADS>::copy(p, t, step, ring + offset);
             from += TLF_UNIT_K / 2;
             step++;
         }
@@ -144,21 +143,19 @@ struct Gemm {
 
     using WeightCopier = std::conditional_t<Format::IN_UNITS, UnitCopier, RawCopier>;
 
-    using Share = typename Format::template Share<T, true, WORDS>;
+    using Share = typename Format::template Share<T, ROWS, WORDS, true>;
 
     // A thread's place in the rings.
     struct Reader {
-        uint32_t tokens, codes, scales;
+        uint32_t tokens, weights;
+        int unit, word;
         int token_offset = 0, weight_offset = 0, spent_weight_offset = STAGES * WEIGHT_BYTES;
 
-        DEVICE Reader(uint32_t rings, int warp) {
-            int lane = lane_index(), word = warp / 4 % SHARERS * WORDS;
+        DEVICE Reader(uint32_t rings, int warp)
+            : weights(rings + WEIGHTS_AT), unit(warp % 4), word(warp / 4 % SHARERS * WORDS) {
+            int lane = lane_index();
             tokens = rings + (lane / 16 * 8 + lane % 8) * LINE_BYTES + word * 64 +
                      (lane / 8 % 2 ^ lane % 8) * 16;
-            codes = rings + WEIGHTS_AT + warp % 4 * Format::CODE_STRIDE + lane * 16 + word * 4;
-            scales = rings + WEIGHTS_AT + warp % 4 * Format::SCALE_STRIDE + lane / 4 * 8 +
-                     (Format::IN_UNITS ? Format::scales_at(ROWS / 2) + (word + lane % WORDS) * 2
-                                       : Format::scales_at(ROWS / 2) + lane % 4 * 2 + word / 2);
         }
 
         DEVICE void advance() {
@@ -169,12 +166,13 @@ struct Gemm {
                 weight_offset == STAGES * WEIGHT_BYTES ? 0 : weight_offset + WEIGHT_BYTES;
         }
 
-        DEVICE void load(Share (&shares)[ACCS][2]) const {
+        DEVICE void load(const Params &p, Share (&shares)[ACCS][2]) const {
 #pragma unroll
             for (int i = 0; i < 2 * ACCS; i++) {
-                int half = weight_offset + i % 2 * HALF_BYTES, unit = i / 2 * 4;
-                shares[i / 2][i % 2].load(codes + half + unit * Format::CODE_STRIDE,
-                                          scales + half + unit * Format::SCALE_STRIDE);
+                int own = unit + i % 2 * HALF_UNITS + i / 2 * 4;
+                shares[i / 2][i % 2].load(
+                    {p.halves[0], weights + weight_offset + own * Format::unit_bytes(p.halves[0]),
+                     own, word});
             }
         }
 
@@ -232,7 +230,7 @@ struct Gemm {
         Decoded decoded;
         async_wait<STAGES - 1>();
         team_sync(team);
-        reader.load(shares);
+        reader.load(p, shares);
         reader.load(0, chunks[0]);
 #pragma unroll 1
         for (int step = t.step; step < t.end_step; step++) {
@@ -249,7 +247,7 @@ struct Gemm {
                     tokens.copy(p, reader.token_offset);
                     async_commit();
                     reader.advance();
-                    reader.load(shares);
+                    reader.load(p, shares);
                     reader.load(0, chunks[0]);
                 }
                 multiply_slice(decoded, slice, chunks[slice % 2], sums);
@@ -261,7 +259,7 @@ struct Gemm {
     // Warpgroup a % PARTS finishes accumulator a. The others leave their sums for it in the idle
     // rings: `other` counts them from 0.
     static DEVICE uint32_t inbox(int a, int other) {
-        static_assert(ACCS * (PARTS - 1) * COUNT * 4 * WARPGROUP <= BUFFERS_AT, "the sums fit");
+        static_assert(ACCS * (PARTS - 1) * COUNT * 4 * WARPGROUP <= BYTES, "the sums fit");
         return shared_base() + (a * (PARTS - 1) + other) * COUNT * 4 * WARPGROUP +
                threadIdx.x % WARPGROUP * 16;
     }
@@ -299,9 +297,23 @@ struct Gemm {
             }
     }
 
-    // To the epilogue, accumulator a is warpgroup a of a tile with one accumulator each.
-    static DEVICE void finish(const Params &p, const Tile &t, Scales scales, int warp,
-                              const Sums &sums) {
+    // A lane stores the eight columns that its warp has for one token and half.
+    static DEVICE void store_pieces(const Params &p, const Tile &t, uint32_t chunks, int row,
+                                    float (&sums)[COUNT]) {
+        int half = lane_index() % 2, token = lane_index() / 4 + lane_index() / 2 % 2 * 8;
+        int column = first_row(p, t, half) + row,
+            tokens = column < p.n && !(half && p.gated) ? t.tokens : 0;
+        uint16_t *to = (uint16_t *)p.out + t.l * p.out_batch_stride +
+                       (t.token + token) * p.out_row_stride + column;
+        for_chunks(chunks, sums, [&](int chunk, float *s) {
+            auto pair = [&](int i) { return pack_as(p.out_dtype, s[i], s[i + 1]); };
+            store_global128_if(chunk * CHUNK + token < tokens,
+                               to + chunk * CHUNK * p.out_row_stride,
+                               gather_columns({pair(0), pair(2), pair(4), pair(6)}));
+        });
+    }
+
+    static DEVICE void finish(const Params &p, const Tile &t, int warp, const Sums &sums) {
         int part = warp / 4;
         uint32_t chunks = (1 << chunks_of(t.tokens)) - 1;
         __syncthreads();
@@ -309,36 +321,41 @@ struct Gemm {
         __syncthreads();
 #pragma unroll 1
         for (int a = part; a < ACCS; a += PARTS) {
-            float total[1][COUNT];
-            collect_sums(a, sums, total[0]);
-#pragma unroll 1
-            for (int half = 0; half < 2 - p.gated; half++)
-                Finisher<1, COUNT>{p, t, total, scales, chunks, 4 * a + warp % 4, half}.store(
-                    shared_base() + BUFFERS_AT + part * BUFFER_BYTES);
+            int unit_row = (4 * a + warp % 4) * TLF_UNIT_ROWS, row = unit_row + lane_index() / 4;
+            RowTerms terms[] = {terms_of<Format>(p, t, 0, row), terms_of<Format>(p, t, 1, row)};
+            float total[COUNT];
+            collect_sums(a, sums, total);
+            finish_sums(
+                p, chunks, terms,
+                [&](int token) {
+                    return float2{token_scale(p, t, token), token_scale(p, t, token + 1)};
+                },
+                total);
+            if (p.out_by_16_bytes)
+                store_pieces(p, t, chunks, unit_row, total);
+            else
+                store_elements(p, t, chunks, t.column + row, p.half_offset, total);
         }
         __syncthreads();
     }
 
     static DEVICE void run(const Params &p) {
         int warp = warp_index(), team = TEAMS == 1 ? 0 : warp / (4 * SHARERS);
-        GroupTable groups{shared_base() + GROUPS_AT};
-        if (p.ends)
-            groups.build(p, warp);
-        Schedule schedule(p, groups);
-        for (Tile t; schedule.next(p, t);) {
-            Scales scales(p, t, Format::DECODED_TO_TRUE);
+        Schedule schedule(p);
+        Tile t;
+        for (int index = blockIdx.x; schedule.find(p, index, t); index += gridDim.x) {
             Sums sums = {};
             int steps = t.end_step;
             t.step = steps * team / TEAMS;
             t.end_step = steps * (team + 1) / TEAMS;
             if (t.step < t.end_step)
                 multiply_run(p, t, team, warp, sums);
-            finish(p, t, scales, warp, sums);
+            finish(p, t, warp, sums);
         }
     }
 };
 
 #define VARIANT(tokens, rows, parts, teams, stages, weights, cycles)                               \
-    TLF_KERNEL(nvfp4_sm80_t##tokens##_r##rows##_##weights, Params,                                 \
+    TLF_KERNEL(gemm_sm80_t##tokens##_r##rows##_##weights, Params,                                  \
                Gemm<TLF_ELEMENT, Format_##weights, tokens, rows, parts, teams, stages>)
 #include "gemm/sm80/variants.def"

@@ -1,87 +1,167 @@
-/* The GEMM on Hopper: its variants, their splits and stages, and their tensor maps. */
+/* The GEMM on Hopper: its variants, the ways to run each, and their tensor maps. */
 #include "gemm/cost.h"
+#include "gemm/sm90/layout.h"
+#include "gemm/sm90/pace.h"
 
 enum { DEFAULT_STAGES = 6 }; /* more loads in flight make DRAM slower */
+enum { ROOMY_TOKENS = 64 };  /* the widest tile that leaves so many */
 
 TLF_DECLARE_IMAGES(gemm_sm90);
+extern tlf_image tlf_image_gemm_sm90_fp8;
 
 static TLF_FITTED tlf_variant variants[] = {
-#define VARIANT(tokens, narrow, rows, consumers, weights, cycles)                                  \
-    {"sm90_t" #tokens "_r" #rows "_" #weights,                                                     \
+#define ROW(name, tokens, rows, weights, cycles, ...)                                              \
+    {name,                                                                                         \
      TLF_FAMILY_sm90,                                                                              \
-     {tokens, rows, TLF_UNIT_K, narrow},                                                           \
-     .features = TLF_GEMM_##weights,                                                               \
-     .choices = TLF_CHOICE_SPLITS | TLF_CHOICE_STAGES | TLF_CHOICE_BAND,                           \
-     .threads = 128 * (1 + (consumers)),                                                           \
-     .shared_bytes = TLF_GEMM_SHARED_BYTES,                                                        \
+     {tokens, rows, TLF_UNIT_K, TLF_GEMM_CHUNK},                                                   \
+     .features = TLF_READS(weights),                                                               \
+     .choices = TLF_CHOICE_SPLITS | TLF_CHOICE_STAGES | TLF_CHOICE_BAND | TLF_CHOICE_QUEUE |       \
+                TLF_CHOICE_TOKENS,                                                                 \
+     .threads = 128 + 2 * (rows),                                                                  \
+     .blocks_per_sm = 1,                                                                           \
      .cost = (cycles),                                                                             \
-     TLF_16_BIT_KERNELS(gemm_sm90, "nvfp4_sm90_t" #tokens "_r" #rows "_" #weights)},
+     __VA_ARGS__},
+#define NAME(tokens, rows, weights) "sm90_t" #tokens "_r" #rows "_" #weights
+#define VARIANT(tokens, rows, weights, cycles)                                                     \
+    ROW(NAME(tokens, rows, weights), tokens, rows, weights, cycles,                                \
+        TLF_16_BIT_KERNELS(gemm_sm90, "gemm_" NAME(tokens, rows, weights)))
+#define FP8_VARIANT(tokens, rows, weights, cycles)                                                 \
+    ROW(NAME(tokens, rows, weights) "_fp8", tokens, rows, weights, cycles,                         \
+        .types = TLF_TYPE(TLF_E4M3),                                                               \
+        .kernels = &(tlf_kernel){.image = &tlf_image_gemm_sm90_fp8,                                \
+                                 .name = "gemm_" NAME(tokens, rows, weights) "_fp8"})
 #include "gemm/sm90/variants.def"
 };
 
-static bool inbox_fits(tlf_tile t, int splits) {
-    return tlf_ceil_div(t.rows / TLF_GEMM_CHUNK, splits) * (splits - 1) * TLF_GEMM_CHUNK *
-               t.columns * 4 <=
-           TLF_GEMM_RING_BYTES(t.columns);
+/* All of a block's shared memory but its ring. */
+static int other_bytes(tlf_choice c) {
+    int64_t chunks = tlf_ceil_div(c.tokens / TLF_GEMM_CHUNK, c.splits) * (c.splits - 1);
+    return TLF_GEMM_CONTROL_BYTES + tlf_gemm_in_fp8(c.variant) * TLF_GEMM_TABLE_BYTES +
+           (int)chunks * TLF_GEMM_CHUNK * c.variant->tile.columns * 4;
 }
 
-static int most_stages(tlf_tile t) {
-    return (int)tlf_min(TLF_GEMM_RING_BYTES(t.columns) / TLF_GEMM_STAGE_BYTES(t.rows, t.columns),
-                        TLF_GEMM_MAX_STAGES);
+/* It has no stages if too few fit. A consumer waits for the next while it still holds the last. */
+static tlf_gemm_ring cut_ring(const tlf_gemm_shape *s, tlf_choice c) {
+    const tlf_variant *v = c.variant;
+    int strips = tlf_gemm_in_fp8(v) ? 1 : 2, strip_bytes = c.tokens * 128;
+    int weight_bytes = v->tile.columns / TLF_UNIT_ROWS * s->unit_bytes;
+    tlf_gemm_ring ring = {.stage_bytes =
+                              (int)tlf_round_up(strips * strip_bytes + weight_bytes, 1024),
+                          .strip_bytes = strip_bytes,
+                          .atom_bytes = 1024,
+                          .region_bytes = strip_bytes >> s->gated};
+    ring.regions = tlf_make_divisor(ring.stage_bytes / ring.region_bytes);
+    ring.output_stages = s->lines ? (int)tlf_ceil_div(v->tile.columns / 64, ring.regions.value) : 0;
+    int room = TLF_SHARED_BYTES_sm90 - other_bytes(c);
+    int most = (int)tlf_min(room / ring.stage_bytes, TLF_GEMM_MAX_STAGES);
+    ring.stages = c.stages ? c.stages : (int)tlf_min(most, DEFAULT_STAGES);
+    if (ring.stages > most || ring.stages < tlf_max(ring.output_stages, 2))
+        ring.stages = 0;
+    return ring;
+}
+
+static tlf_status check_request(tlf_choice asked, const tlf_variant *v) {
+    if (asked.splits > TLF_MAX_CLUSTER)
+        return TLF_REFUSE("exec.variant has splits=%d; the limit is %d", asked.splits,
+                          TLF_MAX_CLUSTER);
+    if (asked.stages == 1)
+        return TLF_REFUSE("exec.variant has stages=1; expected 2 or more");
+    if (asked.splits > 1 && asked.queue == TLF_ON)
+        return TLF_REFUSE("exec.variant has splits=%d; expected no queue=2 with it", asked.splits);
+    if (asked.tokens > v->tile.rows || asked.tokens != TLF_GEMM_LOOP_WIDTH(asked.tokens))
+        return TLF_REFUSE(
+            "exec.variant has tokens=%d; expected 16, 48 or a multiple of 32, up to %d",
+            asked.tokens, v->tile.rows);
+    return TLF_OK;
+}
+
+/* A split that leaves only two stages has to be asked for. */
+static void offer(tlf_search *s, tlf_choice c) {
+    const tlf_gemm_shape *shape = s->shape;
+    tlf_choice asked = s->request;
+    if ((asked.splits && asked.splits != c.splits) || (asked.queue && asked.queue != c.queue) ||
+        (shape->frugal && c.queue == TLF_ON))
+        return;
+    c.stages = cut_ring(shape, c).stages;
+    if (c.stages > 2 || (c.stages && (c.splits == 1 || asked.splits || asked.stages)))
+        tlf_offer(s, c, tlf_gemm_cycles(shape, s->gpu, c, c.tokens, tlf_gemm_sm90_pace));
+}
+
+/* Splits pay only while the blocks are few, and queues when they are many. */
+static void offer_schedules(tlf_search *s, const tlf_variant *v, int tokens) {
+    const tlf_gemm_shape *shape = s->shape;
+    tlf_choice asked = s->request,
+               c = {v, 1, 0, asked.stages, asked.band, TLF_OFF, .tokens = tokens};
+    tlf_gemm_shape usual = *shape;
+    usual.m = shape->usual_m;
+    int64_t blocks = tlf_gemm_blocks(&usual, c, tokens), sms = s->gpu->sms;
+    for (c.queue = TLF_OFF; c.queue <= (asked.queue || blocks > sms ? TLF_ON : TLF_OFF); c.queue++)
+        offer(s, c);
+    c.queue = TLF_OFF;
+    if (tokens > TLF_GEMM_MAX_SPLIT_TOKENS(tlf_gemm_in_fp8(v)))
+        return;
+    for (c.splits = 2; c.splits <= TLF_MAX_CLUSTER; c.splits++)
+        if (asked.splits || blocks * (c.splits - 1) < 2 * sms)
+            offer(s, c);
 }
 
 static tlf_status price(tlf_search *s, const tlf_variant *v) {
-    tlf_choice choice = s->request;
-    if (choice.splits > TLF_MAX_CLUSTER)
-        return TLF_REFUSE("exec.variant has splits=%d; the limit is %d", choice.splits,
-                          TLF_MAX_CLUSTER);
-    /* A consumer waits for the next stage while it still holds the last. */
-    if (choice.stages == 1)
-        return TLF_REFUSE("exec.variant has stages=1; expected 2 or more");
-    if (choice.stages > most_stages(v->tile))
-        return TLF_OK;
-    choice.variant = v;
-    for (choice.splits += !choice.splits; choice.splits <= TLF_MAX_CLUSTER; choice.splits++) {
-        if (inbox_fits(v->tile, choice.splits))
-            tlf_offer(s, choice, tlf_gemm_cycles(s->shape, s->gpu, choice, 0));
-        /* More splits pay only while the blocks are few. */
-        if (s->request.splits ||
-            tlf_gemm_tiles(s->shape, v) * choice.splits >= 2 * (int64_t)s->gpu->sms)
-            break;
+    const tlf_gemm_shape *shape = s->shape;
+    int asked = s->request.tokens, m = (int)tlf_max(shape->m, 1);
+    TLF_TRY(check_request(s->request, v));
+    for (int tokens = TLF_GEMM_CHUNK, below = 0; tokens <= v->tile.rows;
+         below = tokens, tokens = TLF_GEMM_LOOP_WIDTH(tokens + 1)) {
+        /* A wider tile gains nothing unless it makes fewer. */
+        bool gains = !below || (shape->grouped ? m > below
+                                               : tlf_ceil_div(m, tokens) < tlf_ceil_div(m, below));
+        /* Each tile of a group takes its own width, so there is room for a popular one. */
+        bool cramped = shape->grouped && tokens < tlf_min(m, ROOMY_TOKENS) &&
+                       tokens < 4 * shape->usual_m / shape->batch + TLF_GEMM_CHUNK;
+        if (asked ? tokens == asked : gains && !cramped)
+            offer_schedules(s, v, tokens);
     }
     return TLF_OK;
 }
 
-/* A block that splits K reuses its ring for the sums, and so does one tile only. */
+/* A block that splits K has one inbox, and so does one tile only. */
 static void lay_out(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_gemm_plan *plan) {
-    tlf_choice *c = &plan->choice;
-    int64_t most =
-        shape->grouped || c->splits == 1 ? tlf_gemm_slots(gpu, c->splits) : TLF_MAX_EXTENT;
-    plan->blocks = (int)tlf_min(tlf_gemm_tiles(shape, c->variant) * c->splits, most);
-    if (!c->stages)
-        c->stages = (int)tlf_min(most_stages(c->variant->tile), DEFAULT_STAGES);
+    tlf_choice c = plan->choice;
+    int64_t most = shape->grouped || c.splits == 1 ? tlf_gemm_slots(gpu, c) : TLF_MAX_EXTENT;
+    plan->tokens = c.tokens;
+    plan->blocks = (int)tlf_min(tlf_gemm_blocks(shape, c, c.tokens), most);
+    plan->ring = cut_ring(shape, c);
+    plan->shared_bytes = other_bytes(c) + plan->ring.stages * plan->ring.stage_bytes;
 }
 
-static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int swizzle_bytes,
-                         int rows, tlf_tensor_map *map) {
+/* A box's rows are swizzled, unless they are codes. */
+static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int row_bytes, int rows,
+                         tlf_tensor_map *map) {
+    int bytes = tlf_dtype_bytes(t->dtype);
     tlf_map_spec spec = {.base = t->data,
-                         .element_bytes = tlf_dtype_bytes(t->dtype),
-                         .swizzle_bytes = swizzle_bytes,
+                         .element_bytes = bytes,
+                         .swizzle_bytes = t->dtype == TLF_U8 ? 0 : row_bytes,
                          .rank = 3,
-                         .dims = {{t->shape[2], 1, 64},
+                         .dims = {{t->shape[2], 1, row_bytes / bytes},
                                   {t->shape[1], t->strides[1], rows},
                                   {t->shape[0], t->strides[0], 1}}};
     return tlf_cuda_encode_map(scope, &spec, map);
 }
 
-static tlf_status describe(const tlf_variant *v, const tlf_tensor *a, const tlf_tensor codes[2],
+static tlf_status describe(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
+                           const tlf_tensor *a, const tlf_tensor codes[2],
                            const tlf_cuda_scope *scope, tlf_gemm_params *p) {
+    p->ring = plan->ring;
+    p->box = plan->tokens;
+    if (p->ring.output_stages && plan->tokens > TLF_GEMM_CHUNK)
+        TLF_TRY(encode(scope, &problem->out, 128 >> p->gated, TLF_GEMM_CHUNK, &p->out_map));
     for (int half = 0; p->codes_aligned && half < 2; half++)
-        TLF_TRY(encode(scope, &codes[half], 0, v->tile.columns / 2, &p->code_maps[half]));
-    TLF_TRY(encode(scope, a, 128, TLF_GEMM_CHUNK, &p->chunk_map));
-    if (v->tile.part_rows < v->tile.rows)
-        TLF_TRY(encode(scope, a, 128, v->tile.part_rows, &p->narrow_map));
-    return encode(scope, a, 128, v->tile.rows, &p->a_map);
+        TLF_TRY(encode(scope, &codes[half], TLF_UNIT_K / 2, plan->choice.variant->tile.columns / 2,
+                       &p->code_maps[half]));
+    const int boxes[] = {p->box, TLF_GEMM_MIDDLE_BOX, TLF_GEMM_CHUNK};
+    for (int i = 0; problem->k && i < TLF_COUNT(boxes); i++)
+        if (i == 0 || boxes[i] < p->box)
+            TLF_TRY(encode(scope, a, 128, boxes[i], &p->a_maps[i]));
+    return TLF_OK;
 }
 
 const tlf_gemm_family tlf_gemm_sm90 = {{variants, TLF_COUNT(variants)}, price, lay_out, describe};

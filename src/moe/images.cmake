@@ -1,0 +1,1 @@
+tilefish_image(moe moe/kernels.cu)
