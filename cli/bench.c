@@ -18,10 +18,12 @@ typedef struct {
     const char *limit;
 } Rates;
 
-static Rates rates_of(const Job *job, double seconds) {
+static Rates rates_of(const Job *job, const Row *row) {
+    double seconds = row->timing.median;
     const Roofline *roofline = device_roofline();
     double bytes = job->bytes_read + job->bytes_written;
-    double compute = job->flops / roofline->flops, memory = bytes / roofline->bytes;
+    double peak = roofline->flops * (row->info.precision == TLF_FP8 ? 2 : 1);
+    double compute = job->flops / peak, memory = bytes / roofline->bytes;
     Rates rates = {1e-12 * job->flops / seconds, 1e-12 * bytes / seconds, NAN, "unknown"};
     if (!isnan(compute + memory)) {
         rates.share = fmax(compute, memory) / seconds;
@@ -60,7 +62,7 @@ static void print_row(const Job *job, const Row *row) {
     bool automatic = !*row->requested && job->op->library_operator != NO_VARIANTS;
     text_add(&name, "%s%s", automatic ? "auto: " : "",
              row->info.variant[0] ? row->info.variant : "-");
-    Rates rates = rates_of(job, t->median);
+    Rates rates = rates_of(job, row);
     printf("  %-40s ", name.data);
     if (t->median > 0)
         printf("%9.2f %9.2f %9.2f %7.2f %8.4g %7.3g %5.1f%% %-7s  ", 1e6 * t->median, 1e6 * t->mean,
@@ -73,7 +75,7 @@ static void print_row(const Job *job, const Row *row) {
 void bench_begin_json(const Case *c) {
     Text flags = {0};
     case_format(c, &flags);
-    printf("{\"operator\": \"%s\", \"case\": ", c->op->name);
+    printf("{\"operator\": \"%s\", \"case\": ", json_name(c->op));
     params_print_json(c->op->params, c->params);
     printf(", \"flags\": ");
     print_json_string(flags.data);
@@ -84,12 +86,13 @@ void bench_begin_json(const Case *c) {
 
 static void print_row_json(const Case *c, const Job *job, const Row *row, const Options *options) {
     const Timing *t = &row->timing;
-    Rates rates = rates_of(job, t->median);
+    Rates rates = rates_of(job, row);
     bench_begin_json(c);
     printf(", \"requested\": ");
     print_json_string(*row->requested ? row->requested : "auto");
     printf(", \"variant\": ");
     print_json_string(row->info.variant);
+    printf(", \"precision\": \"%s\"", row->info.precision == TLF_FP8 ? "fp8" : "exact");
     printf(", \"sets\": %d, \"warmups\": %" PRId64 ", \"samples\": %" PRId64
            ", \"calls_per_sample\": %" PRId64 ", \"flops\": %.0f, \"bytes\": %.0f",
            job->sets, options->warmups, options->samples, t->calls, job->flops,
@@ -202,8 +205,11 @@ int bench_with(const Case *c, const Options *options, BenchWork *work) {
         problem = "--variant names no variant";
     for (int i = 0; i < variants.count && c->op->library_operator == NO_VARIANTS; i++)
         problem = variants.items[i].name[0] ? "it has no variants to choose from" : problem;
-    if (!problem && job.refusal && !c->op->query)
-        problem = "K must be a multiple of 16";
+    Text refusal = {0};
+    if (!problem && job.refusal && !c->op->query) {
+        text_add(&refusal, "K must be a %s", job.refusal);
+        problem = refusal.data;
+    }
     if (problem)
         complain("%s: %s", c->op->name, problem);
     int code = problem ? EXIT_USAGE : prepare_and_work(&job, c, &variants, options, work);

@@ -8,17 +8,20 @@
 #include <string.h>
 
 #include "device.h"
-#include "options.h"
+#include "script.h"
 #include "verify.h"
 #include "watchdog.h"
 
 enum { DRAWS_PER_CASE = 3000 };
+enum { MOST_CLASHES = 16 };  /* before a variant has taken any choice */
+enum { BORROWED_SHARE = 8 }; /* a borrowed variant gets this fraction of the random cases */
 enum { WORKSPACE_GUARD = 1024 + 16 }; /* leaves the workspace no better aligned than promised */
 
 typedef struct {
     const Operator *op;
     char variant[128]; /* empty is the library's own choice */
     int64_t random, fixed, large;
+    int choices_taken, choices_refused;
     double seconds;
     Verdict verdict;
     Text repeat;
@@ -48,9 +51,16 @@ static void run_job(Job *job, const tlf_call_info *info, Verdict *verdict) {
         verify_refusal(job, verdict);
     } else if (verify_status(job_upload(job), verdict)) {
         int64_t guard = device.bare ? 0 : WORKSPACE_GUARD;
+        const char *variant = job->exec.variant;
         if (verify_status(job_open(job, info->workspace_bytes, guard), verdict))
             (device.bare ? verify_one_run : verify_runs)(job, verdict);
+        if (job->closes_early && device.is_gpu && !verdict->report.length)
+            verify_early_close(job, verdict);
         job_close(job);
+        job->exec.variant = variant;
+        if (job->without_workspace && info->workspace_bytes && !device.bare &&
+            !verdict->report.length)
+            verify_without_workspace(job, verdict);
     }
 }
 
@@ -108,15 +118,19 @@ static bool spell_variant(const Case *c, const char *choices, const Result *resu
     return serves;
 }
 
-/* A variant may refuse a choice that it has only for want of shared memory. */
+/* Unless its choices may clash, a variant may refuse one only for want of shared memory. */
 static bool run_with_choices(const Case *c, const char *choices, Result *result) {
     Text variant = {0}, why = {0};
     if (!spell_variant(c, choices, result, &variant))
         return false;
     Outcome outcome = run_case(c, variant.data, result, &why);
     bool chose = strcmp(variant.data, result->variant) != 0;
+    result->choices_taken += chose && outcome == CASE_RAN;
     if (outcome != CASE_UNSUPPORTED || !chose || strstr(why.data, "shared memory"))
         return outcome == CASE_RAN;
+    if (c->op->choices_may_clash &&
+        (result->choices_taken || ++result->choices_refused < MOST_CLASHES))
+        return false;
     text_add(&result->verdict.report, "it refused a choice of its own: %s\n", why.data);
     text_add(&result->repeat, "%s", repeat_command());
     return true;
@@ -134,6 +148,42 @@ static bool run_random_case(Size size, Rng *rng, Result *result) {
         case_destroy(&c);
     }
     return ran;
+}
+
+/* CASE_IMPOSSIBLE if the variant lacks one of the choices. */
+static Outcome run_swept_case(const ListedCase *swept, Rng *rng, Result *result, Text *why) {
+    Outcome outcome = CASE_IMPOSSIBLE;
+    bool serves = false;
+    for (int draw = 0; draw < DRAWS_PER_CASE && !serves; draw++) {
+        Case c = case_create(result->op, rng_next(rng) % 1000000);
+        Text variant = {0};
+        c.op->draw(c.params, SIZE_SWEPT, rng);
+        case_apply_flags(&c, swept->flags);
+        serves = spell_variant(&c, swept->choices, result, &variant);
+        if (serves && !strcmp(variant.data + strlen(result->variant), swept->choices))
+            outcome = run_case(&c, variant.data, result, why);
+        case_destroy(&c);
+    }
+    return outcome;
+}
+
+static void run_sweep(Rng *rng, Result *result) {
+    for (const ListedCase *next = result->op->swept; next->flags && !failed(result);) {
+        const char *choice = next->choices;
+        size_t length = strcspn(choice, "=") + 1;
+        int64_t before = result->fixed;
+        Text why = {0};
+        for (; next->flags && !strncmp(next->choices, choice, length) && !failed(result); next++) {
+            Text reason = {0};
+            Outcome outcome = run_swept_case(next, rng, result, &reason);
+            result->fixed += outcome == CASE_RAN;
+            why = outcome == CASE_UNSUPPORTED ? reason : why;
+        }
+        if (why.length && result->fixed == before) {
+            text_add(&result->verdict.report, "it refused a choice of its own: %s\n", why.data);
+            text_add(&result->repeat, "%s", repeat_command());
+        }
+    }
 }
 
 /* A variant may decline an edge case; the library as a whole may not. */
@@ -160,18 +210,25 @@ static Rng variant_stream(const Result *result, Size size) {
     return rng_stream((uint64_t)check.options->seed, hash);
 }
 
+static bool is_borrowed(const Result *result) {
+    return result->op->borrows_variants && result->variant[0];
+}
+
 static void run_suite(Result *result) {
     const Options *options = check.options;
     const Operator *op = result->op;
+    bool borrowed = is_borrowed(result), edges = !options->no_edges && !borrowed;
+    int64_t cases = ceil_div(options->cases, borrowed ? BORROWED_SHARE : 1);
     Rng rng = variant_stream(result, SIZE_SMALL);
-    while (result->random < options->cases && !failed(result) &&
-           run_random_case(SIZE_SMALL, &rng, result))
+    while (result->random < cases && !failed(result) && run_random_case(SIZE_SMALL, &rng, result))
         result->random++;
-    for (const char *const *flags = op->fixed; *flags && !options->no_edges && !failed(result);
-         flags++)
+    for (const char *const *flags = op->fixed; *flags && edges && !failed(result); flags++)
         run_fixed_case(*flags, result);
+    rng = variant_stream(result, SIZE_SWEPT);
+    if (edges && op->swept && takes_choices(result))
+        run_sweep(&rng, result);
     rng = variant_stream(result, SIZE_WIDE);
-    for (int64_t i = 0; i < options->large && !failed(result); i++)
+    for (int64_t i = 0; i < options->large && !borrowed && !failed(result); i++)
         result->large += run_random_case(i % 2 ? SIZE_DEEP : SIZE_WIDE, &rng, result);
     if (op->huge && !options->no_edges && !result->variant[0] && !failed(result)) {
         if (options->huge)
@@ -183,7 +240,7 @@ static void run_suite(Result *result) {
 }
 
 static void run_tiny_suite(Result *result) {
-    for (const TinyCase *tiny = result->op->tiny; tiny->flags && !failed(result); tiny++) {
+    for (const ListedCase *tiny = result->op->tiny; tiny->flags && !failed(result); tiny++) {
         Case c = case_from_flags(result->op, tiny->flags, (uint64_t)check.options->seed);
         result->fixed += run_with_choices(&c, tiny->choices, result);
         case_destroy(&c);
@@ -210,7 +267,7 @@ static void print_row(const Result *result) {
 }
 
 static void print_result_json(const Result *result) {
-    printf("{\"operator\": \"%s\", \"variant\": ", result->op->name);
+    printf("{\"operator\": \"%s\", \"variant\": ", json_name(result->op));
     print_json_string(variant_label(result));
     printf(", \"passed\": %s, \"random_cases\": %" PRId64 ", \"edge_cases\": %" PRId64
            ", \"large_cases\": %" PRId64,
@@ -278,6 +335,10 @@ static void check_variant(const Request *request, const Operator *op, const char
     *result = (Result){.op = op};
     snprintf(result->variant, sizeof result->variant, "%s", variant);
     double started = now_seconds();
+    if (!request->has_case_flags && request->options.tiny && is_borrowed(result)) {
+        check.count--;
+        return;
+    }
     if (!request->has_case_flags) {
         (request->options.tiny ? run_tiny_suite : run_suite)(result);
     } else if (!run_chosen_case(&request->chosen, result, why)) {
@@ -314,6 +375,8 @@ static bool variants_are_known(const Request *request, const char *list) {
 }
 
 static int run(const Request *request) {
+    if (request->options.file[0])
+        return script_run(&check_command, request, NULL);
     const char *list = request->options.variant[0] ? request->options.variant : "all";
     int code = options_open_device(&request->options);
     if (code || !variants_are_known(request, list))
@@ -323,6 +386,8 @@ static int run(const Request *request) {
     Text why = {0};
     device.bare = request->options.tiny;
     check.options = &request->options;
+    check.count = 0;
+    check.skipped_huge = false;
     check.results = allocate_zeros(OPERATOR_COUNT * COUNT(variants.items), sizeof(Result));
     check.started = now_seconds();
     set_fatal_hook(report_abort);
@@ -343,8 +408,8 @@ static int run(const Request *request) {
 }
 
 #define PARAM_OWNER Options
-static const Param options[] = {OUTPUT_OPTIONS(PARAM_ENTRY) DEVICE_OPTIONS(PARAM_ENTRY)
-                                    CASE_OPTIONS(PARAM_ENTRY) CHECK_OPTIONS(PARAM_ENTRY){0}};
+static const Param options[] = {OUTPUT_OPTIONS(PARAM_ENTRY) DEVICE_OPTIONS(
+    PARAM_ENTRY) CASE_OPTIONS(PARAM_ENTRY) CHECK_OPTIONS(PARAM_ENTRY) FILE_OPTIONS(PARAM_ENTRY){0}};
 
 const Command check_command = {
     .name = "check",

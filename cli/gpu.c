@@ -10,7 +10,7 @@
 
 _Static_assert(sizeof(void *) == 8, "a device address must fit a pointer");
 
-enum { STREAM_NON_BLOCKING = 1, CAPTURE_MODE_GLOBAL = 0 };
+enum { STREAM_NON_BLOCKING = 1, CAPTURE_MODE_GLOBAL = 0, NOT_READY = 600 };
 
 /* Each is an exported symbol, with the version suffix that its signature belongs to. */
 #define DRIVER_FUNCTIONS(X)                                                                        \
@@ -21,6 +21,8 @@ enum { STREAM_NON_BLOCKING = 1, CAPTURE_MODE_GLOBAL = 0 };
     X(cuCtxSetCurrent, void *)                                                                     \
     X(cuStreamCreate, void **, unsigned)                                                           \
     X(cuStreamSynchronize, void *)                                                                 \
+    X(cuStreamQuery, void *)                                                                       \
+    X(cuLaunchHostFunc, void *, void (*)(void *), void *)                                          \
     X(cuMemAlloc_v2, void **, size_t)                                                              \
     X(cuMemFree_v2, void *)                                                                        \
     X(cuMemcpyHtoDAsync_v2, void *, const void *, size_t, void *)                                  \
@@ -111,6 +113,21 @@ void gpu_fill(void *memory, int byte, size_t bytes) {
 
 void gpu_wait(void) {
     CALL(cuStreamSynchronize, stream);
+}
+
+static void linger(void *unused) {
+    (void)unused;
+    sleep_seconds(0.03);
+}
+
+void gpu_stall(void) {
+    CALL(cuLaunchHostFunc, stream, linger, NULL);
+}
+
+bool gpu_is_idle(void) {
+    int result = driver.cuStreamQuery(stream);
+    require(result == NOT_READY ? 0 : result, "cuStreamQuery");
+    return result != NOT_READY;
 }
 
 void gpu_profiler_start(void) {

@@ -3,6 +3,7 @@
 #ifndef CLI_GPU_H
 #define CLI_GPU_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Returns the stream. */
@@ -15,6 +16,8 @@ void gpu_read(void *to, const void *from, size_t bytes); /* waits for the copy *
 void gpu_copy(void *to, const void *from, size_t bytes);
 void gpu_fill(void *memory, int byte, size_t bytes);
 void gpu_wait(void);
+void gpu_stall(void); /* holds later work back for far longer than a driver call takes */
+bool gpu_is_idle(void);
 
 /* A profiler that does not profile from the start sees what runs between these. */
 void gpu_profiler_start(void);

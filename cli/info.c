@@ -49,7 +49,7 @@ static bool print_device(tlf_backend backend, int ordinal, bool json) {
 static void print_variants(bool json) {
     int printed = 0;
     for (const Operator *const *op = operators; op < operators + OPERATOR_COUNT; op++) {
-        int id = (*op)->library_operator;
+        int id = (*op)->borrows_variants ? NO_VARIANTS : (*op)->library_operator;
         for (int i = 0; id != NO_VARIANTS && i < tlf_variant_count(id); i++) {
             tlf_variant_info info = {.struct_size = sizeof info};
             if (tlf_variant_get(id, i, 0, &info) != TLF_OK)
@@ -57,7 +57,7 @@ static void print_variants(bool json) {
             if (json)
                 printf("%s{\"operator\": \"%s\", \"name\": \"%s\", \"backend\": \"%s\""
                        ", \"available\": %s}",
-                       printed++ ? ", " : "", (*op)->name, info.name, backend_name(info.backend),
+                       printed++ ? ", " : "", json_name(*op), info.name, backend_name(info.backend),
                        info.available ? "true" : "false");
             else
                 printf("%-10s %-32s %-9s %s\n", (*op)->name, info.name, backend_name(info.backend),

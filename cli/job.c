@@ -87,7 +87,7 @@ void *job_allocate(Job *job, int64_t count, size_t size) {
 
 Expectation *job_expect(Job *job, const Array *array, int64_t rows, int64_t cols) {
     Expectation *e = &job->expectations[job->expectation_count++];
-    *e = (Expectation){.array = array, .rows = rows, .cols = cols};
+    *e = (Expectation){.array = array, .rows = rows, .cols = cols, .precision = job->precision};
     e->first = job_allocate(job, rows, sizeof *e->first);
     e->want = job_allocate(job, rows * cols, sizeof *e->want);
     e->tolerance = job_allocate(job, rows * cols, sizeof *e->tolerance);
@@ -161,6 +161,23 @@ void job_generate(Job *job) {
     if (job->refusal)
         return;
     job->op->fill(job);
+    if (!job->op->may_round)
+        job->op->expect(job);
+}
+
+int job_planned_precision(Job *job) {
+    tlf_call_info info;
+    bool answers = job->op->may_round && job_query(job, job->exec.variant, &info) == TLF_OK;
+    return answers ? info.precision : TLF_EXACT;
+}
+
+void job_set_precision(Job *job, int precision) {
+    if (!job->op->may_round)
+        return;
+    job->precision = precision;
+    for (int i = 0; i < job->expectation_count; i++)
+        if (job->expectations[i].precision == job->precision)
+            return;
     job->op->expect(job);
 }
 

@@ -15,28 +15,36 @@
 typedef struct Job Job;
 
 /* Small cases are ragged. Wide ones give each processor several tiles, and deep ones take a
- * pipeline round many times. */
-typedef enum { SIZE_SMALL, SIZE_WIDE, SIZE_DEEP } Size;
+ * pipeline round many times. Swept ones leave room for the flags of their choice. */
+typedef enum { SIZE_SMALL, SIZE_WIDE, SIZE_DEEP, SIZE_SWEPT } Size;
 
 enum { NO_VARIANTS = -1 };
 
-/* A case for a sanitizer, with the choices that a CUDA variant gets if it takes them. */
+/* A case, with the choices that a CUDA variant gets if it takes them. */
 typedef struct {
     const char *flags, *choices;
-} TinyCase;
+} ListedCase;
 
 typedef struct {
     const char *name, *summary;
-    int library_operator; /* a tlf_operator, or NO_VARIANTS */
+    const char *first_name; /* optional: as released. It is accepted too, and JSON keeps it */
+    int library_operator;   /* a tlf_operator, or NO_VARIANTS */
+    bool borrows_variants;  /* from an operator that lists them, and checks them in full */
+    bool may_round; /* a call may compute in FP8, so what to expect depends on the variant */
     const Param *params;
     int shape_params; /* how many of the first are printed even at their defaults */
     size_t params_size, state_size;
 
     const char *const *fixed; /* edge cases as flags, ending in NULL */
     const char *huge;         /* optional: one that needs many GB */
-    const TinyCase *tiny;     /* ending in NULL flags; they take each pipeline round once */
+    const ListedCase *tiny;   /* ending in NULL flags; they take each pipeline round once */
     void (*draw)(void *params, Size size, Rng *rng);
     void (*draw_choice)(Text *variant, Rng *rng); /* optional: appends one for a CUDA variant */
+    bool choices_may_clash; /* a variant may refuse some values and pairs of them */
+
+    /* Optional, ending in NULL flags, which are laid over a drawn case. Neighbours that begin with
+     * the same choice are its values, of which a variant that has it must accept one. */
+    const ListedCase *swept;
 
     void (*settle)(void *params);      /* optional: sets the parameters that other flags imply */
     const char *(*describe)(Job *job); /* NULL, or why the flags make no case */
@@ -54,6 +62,7 @@ typedef struct {
     const Operator *op;
     void *params;
     uint64_t seed;
+    const char *name; /* the operator's, as it was given */
 } Case;
 
 typedef enum {
@@ -87,6 +96,7 @@ typedef struct {
     int64_t *first;    /* each run's first element, numbered in row-major order */
     double *want;      /* NaN asks for NaN */
     double *tolerance; /* negative accepts anything */
+    int precision;     /* it holds for the calls that compute in this */
 } Expectation;
 
 enum { MAX_ARRAYS = 2 * TLF_MAX_MERGE_PARTS + 8, HOST_SET = -1 };
@@ -99,12 +109,15 @@ struct Job {
     tlf_exec exec;
     int sets;
     const char *refusal; /* set if the library must refuse the case, with this in its message */
+    enum { NOT_TRIED, RUNS_OR_REFUSES, MUST_RUN } without_workspace;
+    bool closes_early; /* `check` also closes it straight after a launch, which must then wait */
     double flops, bytes_read, bytes_written;
 
     Array arrays[MAX_ARRAYS];
     int array_count;
     Expectation expectations[4];
     int expectation_count;
+    int precision; /* the tlf_precision of the call that is being judged */
 
     int64_t workspace_guard;
     int mark, open_mark;
@@ -135,6 +148,10 @@ void job_generate(Job *job);
 tlf_status job_upload(Job *job);
 /* For the variant last queried. Close the job whether or not this succeeds. */
 tlf_status job_open(Job *job, size_t workspace_bytes, int64_t workspace_guard);
+/* What the query says of an open job. */
+int job_planned_precision(Job *job);
+/* Works out the outputs in that precision, unless that is done already. */
+void job_set_precision(Job *job, int precision);
 void job_poison(Job *job, int byte);
 void job_download(Job *job, int set);
 void job_close(Job *job);

@@ -9,7 +9,7 @@ static const Command *const commands[] = {&info_command, &check_command,   &benc
 
 static void print_usage(FILE *to) {
     fputs("usage: tilefish COMMAND [flags]\n\n"
-          "Checks, times and tunes Tilefish's attention, NVFP4 and block-sparse kernels.\n\n"
+          "Checks, times and tunes Tilefish's attention, 4-bit and block-sparse kernels.\n\n"
           "Commands:\n",
           to);
     for (size_t i = 0; i < COUNT(commands); i++)

@@ -44,8 +44,10 @@ static bool parse_next(const Command *command, Words *words, Request *request) {
     const Operator *op = request->chosen.op;
     if (word[0] != '-' && command->takes_operator && !op) {
         words->next++;
-        if ((op = find_operator(word)))
+        if ((op = find_operator(word))) {
             request->chosen = case_create(op, 0);
+            request->chosen.name = strcmp(word, op->name) ? op->first_name : op->name;
+        }
         return op;
     }
     ParseResult result = params_parse(command->options, &request->options, words);
@@ -128,6 +130,24 @@ void variants_expand(const Operator *op, const char *list, Variants *variants) {
     }
 }
 
+/* The library lists no name of an earlier release, but calls only an unknown one invalid. */
+static bool library_knows(const Operator *op, const char *variant, size_t length) {
+    Text name = {0};
+    text_add(&name, "%.*s", (int)length, variant);
+    Case c = case_from_flags(op, op->tiny[0].flags, 0);
+    Job job;
+    tlf_call_info info;
+    bool known = !job_begin(&job, &c);
+    if (known) {
+        job_place(&job, 1);
+        tlf_status status = job_query(&job, name.data, &info);
+        known = status == TLF_OK || status == TLF_UNSUPPORTED;
+    }
+    job_end(&job);
+    case_destroy(&c);
+    return known;
+}
+
 bool variant_exists(const Operator *op, const char *variant) {
     size_t length = strcspn(variant, ",");
     tlf_variant_info info;
@@ -135,5 +155,5 @@ bool variant_exists(const Operator *op, const char *variant) {
         if (strlen(info.name) == length && !strncmp(info.name, variant, length))
             return true;
     }
-    return false;
+    return op->library_operator == TLF_OP_GEMM && library_knows(op, variant, length);
 }

@@ -23,9 +23,11 @@
     X(INT, samples, 100, 1, 1e5, "timed samples")                                                  \
     X(INT, warmups, 10, 0, 1e5, "samples that are run first and not timed")                        \
     X(REAL, idle_ms, 0, 0, 1e4, "sleep before each sample")
+#define FILE_OPTIONS(X)                                                                            \
+    X(TEXT, file, "run each line of this file as the command's arguments; - is stdin")
 #define INPUT_OPTIONS(X)                                                                           \
     X(BOOL, warm, "reuse one set of inputs, so that it stays in cache")                            \
-    X(TEXT, file, "run each line of this file as the command's arguments; - is stdin")
+    FILE_OPTIONS(X)
 #define TUNE_OPTIONS(X)                                                                            \
     X(TEXT, output, "the tuning file to update [$TILEFISH_TUNING, or else tilefish.tuning]")       \
     X(REAL, budget, 2, 0, 1e6, "seconds of search for each case")                                  \

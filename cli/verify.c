@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "device.h"
+#include "gpu.h"
 #include "watchdog.h"
 
 /* NaN, then a large finite number: a maximum can swallow the first, but not the second. */
@@ -101,15 +102,29 @@ static bool fetch(Job *job, int set, Verdict *verdict) {
     return finished;
 }
 
+static void compare_in(Job *job, int precision, Verdict *verdict) {
+    job_set_precision(job, precision);
+    for (int i = 0; i < job->expectation_count; i++)
+        if (job->expectations[i].precision == precision)
+            compare(&job->expectations[i], verdict);
+}
+
+/* A query speaks of a call that has its workspace. Without it, FP8 may give way to exact. */
 void verify_values(Job *job, int set, Verdict *verdict) {
     if (!fetch(job, set, verdict))
         return;
-    for (int i = 0; i < job->expectation_count; i++)
-        compare(&job->expectations[i], verdict);
+    int precision = job_planned_precision(job);
+    if (precision == TLF_FP8 && !job->exec.workspace) {
+        Verdict exact = {0};
+        compare_in(job, TLF_EXACT, &exact);
+        precision = exact.report.length ? TLF_FP8 : TLF_EXACT;
+    }
+    compare_in(job, precision, verdict);
 }
 
 static int64_t count_changed(const void *memory, int64_t bytes, int poison) {
     int64_t changed = 0;
+#pragma omp parallel for reduction(+ : changed) if (bytes > 16 * PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < bytes; i++)
         changed += ((const uint8_t *)memory)[i] != poison;
     return changed;
@@ -251,18 +266,50 @@ void verify_one_run(Job *job, Verdict *verdict) {
         verify_values(job, 0, verdict);
 }
 
-void verify_refusal(Job *job, Verdict *verdict) {
+void verify_early_close(Job *job, Verdict *verdict) {
+    watchdog_arm();
+    job_poison(job, FIRST_POISON);
+    gpu_stall();
+    if (!verify_status(job->op->run(job, 0), verdict))
+        return;
+    job->op->close(job);
+    if (!gpu_is_idle())
+        text_add(&verdict->report, "a plan was freed before its last launch had run\n");
+    verify_values(job, 0, verdict);
+}
+
+/* Makes the call over poisoned outputs, and with no workspace. The caller closes the job. */
+static tlf_status attempt(Job *job) {
     job_poison(job, FIRST_POISON);
     tlf_status status = job_open(job, 0, 0);
-    if (status == TLF_OK)
-        status = job->op->run(job, 0);
-    if (status != TLF_INVALID_ARGUMENT || !strstr(tlf_last_error(), job->refusal))
-        text_add(&verdict->report, "expected an invalid argument naming '%s'; got %s: %s\n",
-                 job->refusal, tlf_status_name(status), status == TLF_OK ? "" : tlf_last_error());
+    return status == TLF_OK ? job->op->run(job, 0) : status;
+}
+
+static void verify_refused(Job *job, tlf_status status, const char *cause, Verdict *verdict) {
+    if (status != TLF_INVALID_ARGUMENT || !strstr(tlf_last_error(), cause))
+        text_add(&verdict->report, "expected an invalid argument naming '%s'; got %s: %s\n", cause,
+                 tlf_status_name(status), status == TLF_OK ? "" : tlf_last_error());
     job_download(job, 0);
     for (const Array *array = job->arrays; array < job->arrays + job->array_count; array++) {
         if (array->role == ROLE_OUTPUT && count_changed(array->buffer, array->bytes, FIRST_POISON))
             text_add(&verdict->report, "%s: written by a call that must be refused\n", array->name);
     }
+}
+
+void verify_refusal(Job *job, Verdict *verdict) {
+    verify_refused(job, attempt(job), job->refusal, verdict);
     job_close(job);
+}
+
+void verify_without_workspace(Job *job, Verdict *verdict) {
+    bool has_choices = job->exec.variant && strchr(job->exec.variant, ',');
+    watchdog_arm();
+    tlf_status status = attempt(job);
+    if (status == TLF_INVALID_ARGUMENT && (job->without_workspace != MUST_RUN || has_choices))
+        verify_refused(job, status, "exec.workspace", verdict);
+    else if (verify_status(status, verdict))
+        verify_runs(job, verdict);
+    job_close(job);
+    if (verdict->report.length)
+        text_add(&verdict->report, "that was without a workspace; with one, the call is right\n");
 }

@@ -26,7 +26,13 @@ void verify_runs(Job *job, Verdict *verdict);
 /* Runs an open job once, over memory as it is, and checks the values. */
 void verify_one_run(Job *job, Verdict *verdict);
 
+/* On a GPU: runs an open job behind other work, and has its operator close it at once. */
+void verify_early_close(Job *job, Verdict *verdict);
+
 /* Checks that the library refuses the job, says why, and writes nothing. */
 void verify_refusal(Job *job, Verdict *verdict);
+
+/* For a closed job whose query asks for a workspace: given none, it is right or is refused. */
+void verify_without_workspace(Job *job, Verdict *verdict);
 
 #endif

@@ -68,7 +68,7 @@ tlf_attention_args attention_args(const Job *job, int set);
 void attention_fill(Job *job);
 
 extern const char *const attention_fixed[];
-extern const TinyCase attention_tiny[];
+extern const ListedCase attention_tiny[];
 void attention_draw(void *params, Size size, Rng *rng);
 void attention_draw_choice(Text *variant, Rng *rng);
 

@@ -43,7 +43,7 @@ const char *const attention_fixed[] = {
         flags " --dim 256", choices                                                                \
     }
 
-const TinyCase attention_tiny[] = {
+const ListedCase attention_tiny[] = {
     TINY("--heads 1 --seq-q 70 --seq-k 400 --causal --lse", ",splits=1"),
     TINY("--heads 4 --kv-heads 1 --seq-q 1 --seq-k 200", ",splits=2"),
     TINY("--batch 2 --heads 1 --seq-q 9 --seq-k 150 --page 16 --kv-lengths random --varlen q "

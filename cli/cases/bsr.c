@@ -26,6 +26,7 @@
     X(ENUM, b_order, "row|col", "likewise for a dense b")                                          \
     X(ENUM, out_order, "row|col", "likewise for the output")                                       \
     X(BOOL, update, "plan with NaN values, then replace them")                                     \
+    X(BOOL, destroy, "check on a GPU that destroying the plans waits for a launch")                \
     X(BOOL, no_merge, "forbid the plan to merge blocks")                                           \
     X(INT, typical_n, 0, 0, MAX_SIZE, "the n that the plan is told to expect; 0 is none")          \
     X(ENUM, fault, "none|column|offsets", "an index that planning must refuse")                    \
@@ -107,6 +108,11 @@ static const char *describe(Job *job) {
         view_layout(out_dtype, p->out_order ? "10" : NULL, p->out_pad, SHAPE(p->m, p->n));
     s->b = job_array(job, "b", p->b_block ? ROLE_HOST : ROLE_INPUT, dense, p->shift);
     s->out = job_array(job, "out", ROLE_OUTPUT, out, p->out_shift);
+
+    /* The first release read such a b in place, with no workspace. */
+    bool in_place = !p->b_block && ((p->b_order ? p->k : p->n) | p->pad | p->shift) % 8 == 0;
+    job->without_workspace = in_place ? MUST_RUN : RUNS_OR_REFUSES;
+    job->closes_early = p->destroy;
     return p->fault ? plant_fault(job, &s->a.pattern) : NULL;
 }
 
@@ -347,6 +353,8 @@ static void draw_choice(Text *variant, Rng *rng) {
         text_add(variant, ",cluster=%g", RNG_PICK(rng, 1, 2));
     if (rng_chance(rng, 0.3))
         text_add(variant, ",band=%g", RNG_PICK(rng, 1, 3));
+    if (rng_chance(rng, 0.4))
+        text_add(variant, ",queue=2");
 }
 
 static const char *const fixed[] = {
@@ -371,13 +379,25 @@ static const char *const fixed[] = {
     "--m 128 --k 256 --n 128 --block 64 --b-block 64 --b-sparsity 1",
     "--m 64 --k 0 --n 8 --block 16 --b-block 16",
     "--m 64 --k 64 --n 0 --block 16 --b-block 16",
+    "--m 128 --k 128 --n 64 --block 64 --sparsity 0.3 --destroy",
+    "--m 128 --k 128 --n 128 --block 64 --sparsity 0.3 --b-block 64 --b-sparsity 0.3 --destroy",
+    /* The plan keeps a second copy for few columns. */
+    "--m 2048 --k 4096 --n 16 --block 32 --sparsity 0.75 --update",
     /* Each multiprocessor gets several tiles, some of them empty; and then one long tile. */
     "--m 3072 --k 1024 --n 3072 --block 128 --sparsity 0.6 --b-block 128 --b-sparsity 0.6",
     "--m 128 --k 6400 --n 128 --block 64 --sparsity 0.1 --b-block 64 --b-sparsity 0.1",
     NULL,
 };
 
-static const TinyCase tiny[] = {
+/* The drawn case is a wide one, in which every block gets several tiles. */
+static const ListedCase swept[] = {
+    {"", ",queue=1"},
+    {"", ",queue=2"},
+    {"", ",queue=2,cluster=2"},
+    {0},
+};
+
+static const ListedCase tiny[] = {
     {"--m 128 --k 1024 --n 72 --block 64 --sparsity 0.3", ",cluster=1"},
     {"--m 90 --k 100 --n 21 --block 16 --sparsity 0.5 --empty-rows --update --dtype bf16 "
      "--b-order col --out-order col --shift 1",
@@ -397,6 +417,7 @@ const Operator bsr_operator = {
     .fixed = fixed,
     .huge = "--m 66560 --k 65536 --n 8 --block 128 --sparsity 0.5 --no-merge", /* > 2^31 values */
     .tiny = tiny,
+    .swept = swept,
     .draw = draw,
     .draw_choice = draw_choice,
     .describe = describe,

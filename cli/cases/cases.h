@@ -4,10 +4,10 @@
 
 #include "job.h"
 
-extern const Operator attention_operator, merge_operator, nvfp4_operator, quantize_operator,
-    dequantize_operator, repack_operator, bsr_operator;
+extern const Operator attention_operator, merge_operator, gemm_operator, moe_operator,
+    quantize_operator, dequantize_operator, repack_operator, bsr_operator;
 
-enum { OPERATOR_COUNT = 7 };
+enum { OPERATOR_COUNT = 8 };
 extern const Operator *const operators[OPERATOR_COUNT];
 
 #define MAX_SIZE INT32_MAX
@@ -38,10 +38,12 @@ int64_t draw_offset(Rng *rng);
 
 /* Complains if there is none of that name. */
 const Operator *find_operator(const char *name);
+const char *json_name(const Operator *op);
 
 /* With default parameters. */
 Case case_create(const Operator *op, uint64_t seed);
 Case case_from_flags(const Operator *op, const char *flags, uint64_t seed);
+void case_apply_flags(Case *c, const char *flags);
 void case_settle(Case *c); /* after its flags are read */
 void case_destroy(Case *c);
 /* Appends the operator's name and its flags. */

@@ -4,8 +4,9 @@
 
 #define MATRIX_PARAMS(X)                                                                           \
     X(INT, rows, 4096, 0, MAX_SIZE, "rows")                                                        \
-    X(INT, k, 4096, 0, MAX_SIZE, "columns, a multiple of 16")                                      \
+    X(INT, k, 4096, 0, MAX_SIZE, "columns, a multiple of 16, and for mxfp4 of 32")                 \
     X(INT, batch, 0, 0, MAX_SIZE, "the dimension L; 0 is none")                                    \
+    FORMAT_PARAMS(X)                                                                               \
     ALIGNMENT_PARAMS(X)
 #define SCALING_PARAMS(X)                                                                          \
     X(ENUM, dtype, FLOAT_TYPES, "type of the unquantised matrix")                                  \
@@ -42,7 +43,8 @@ typedef struct {
 } ConvertState;
 
 static Fp4Matrix matrix_of(const ConvertParams *p, bool output) {
-    return (Fp4Matrix){.count = p->batch,
+    return (Fp4Matrix){.is = FORMAT_OF(p, listed_dtype(p->dtype)),
+                       .count = p->batch,
                        .rows = p->rows,
                        .k = p->k,
                        .layout = output ? p->out_layout : p->layout,
@@ -57,14 +59,13 @@ static Fp4Matrix matrix_of(const ConvertParams *p, bool output) {
 static void describe_plain(Job *job, Role role) {
     const ConvertParams *p = job->params;
     ConvertState *s = job->state;
-    s->plain = (Fp4Matrix){.count = p->batch, .rows = p->rows, .k = p->k};
+    s->plain = (Fp4Matrix){
+        .is = FORMAT_OF(p, listed_dtype(p->dtype)), .count = p->batch, .rows = p->rows, .k = p->k};
     fp4_describe(job, &s->plain, role);
 }
 
 static const char *describe_matrix(Job *job, Fp4Matrix *x, Role role) {
     *x = matrix_of(job->params, role == ROLE_OUTPUT);
-    if (x->k % 16)
-        job->refusal = "multiple of 16";
     return fp4_describe(job, x, role);
 }
 
@@ -87,8 +88,11 @@ static double dense_bytes(const Array *array) {
 }
 
 static void draw_matrix(ConvertParams *p, Size size, Rng *rng) {
+    Fp4Format format = fp4_draw_format(rng);
+    SET_FORMAT(p, format);
     p->rows = size == SIZE_WIDE ? rng_int(rng, 2000, 3000) : rng_size(rng, 300);
     p->k = 16 * (size == SIZE_DEEP ? rng_int(rng, 300, 600) : rng_int(rng, 1, 36));
+    p->k = fp4_round_k(p->format, p->k);
     p->batch = size == SIZE_DEEP ? 0 : rng_maybe(rng, 0.4, 1, 3);
     DRAW_ALIGNMENT(p, rng);
 }
@@ -106,6 +110,8 @@ static const char *quantize_describe(Job *job) {
     ConvertState *s = job->state;
     if (p->find && p->global != GLOBAL_DEVICE && p->global != GLOBAL_EACH)
         return "--find needs --global device or --global each";
+    if (p->find && p->format != TLF_FORMAT_NVFP4)
+        return "--find needs --format nvfp4";
     describe_dense(job, "x", ROLE_INPUT);
     describe_plain(job, ROLE_HOST);
     return describe_matrix(job, &s->out, ROLE_OUTPUT);
@@ -140,46 +146,54 @@ static void quantize_fill(Job *job) {
     job->bytes_written = quantized_bytes(&s->out);
 }
 
-static tlf_nvfp4_quantize_args quantize_args(const Job *job, int set) {
+/* The arguments point to `out`. */
+static tlf_quantize_args quantize_args(const Job *job, int set, tlf_matrix *out) {
     const ConvertParams *p = job->params;
     const ConvertState *s = job->state;
-    return (tlf_nvfp4_quantize_args){.struct_size = sizeof(tlf_nvfp4_quantize_args),
-                                     .exec = job->exec,
-                                     .x = array_tensor(s->dense, set),
-                                     .out = fp4_operand(&s->out, set),
-                                     .find_global_scale = (int32_t)p->find};
+    *out = fp4_operand(&s->out, set);
+    return (tlf_quantize_args){.struct_size = sizeof(tlf_quantize_args),
+                               .exec = job->exec,
+                               .x = array_tensor(s->dense, set),
+                               .out = out,
+                               .find_global_scale = (int32_t)p->find};
 }
 
 static void quantize_expect(Job *job) {
     const ConvertState *s = job->state;
-    tlf_nvfp4_quantize_args args = quantize_args(job, HOST_SET);
-    args.out.data = array_tensor(s->plain.codes, HOST_SET);
-    args.out.scales = array_tensor(s->plain.scales, HOST_SET);
+    tlf_matrix out;
+    tlf_quantize_args args = quantize_args(job, HOST_SET, &out);
+    out.data = array_tensor(s->plain.codes, HOST_SET);
+    out.scales = array_tensor(s->plain.scales, HOST_SET);
+    out.zeros = array_tensor(s->plain.zeros, HOST_SET);
     quantize_reference(&args);
     fp4_expect(job, &s->out, &s->plain, true);
     if (!args.find_global_scale)
         return;
-    Expectation *e = job_expect(job, s->out.globals, 1, args.out.global_scales.shape[0]);
+    Expectation *e = job_expect(job, s->out.globals, 1, out.global_scales.shape[0]);
     for (int64_t i = 0; i < e->cols; i++)
-        e->want[i] = GET(&args.out.global_scales, i);
+        e->want[i] = GET(&out.global_scales, i);
 }
 
 static tlf_status quantize_query(Job *job, tlf_call_info *info) {
-    tlf_nvfp4_quantize_args args = quantize_args(job, 0);
-    return tlf_nvfp4_quantize_query(&args, info);
+    tlf_matrix out;
+    tlf_quantize_args args = quantize_args(job, 0, &out);
+    return tlf_quantize_query(&args, info);
 }
 
 static tlf_status quantize_run(Job *job, int set) {
-    tlf_nvfp4_quantize_args args = quantize_args(job, set);
-    return tlf_nvfp4_quantize(&args);
+    tlf_matrix out;
+    tlf_quantize_args args = quantize_args(job, set, &out);
+    return tlf_quantize(&args);
 }
 
 static void quantize_draw(void *params, Size size, Rng *rng) {
     ConvertParams *p = params;
     draw_matrix(p, size, rng);
     draw_scaling(p, rng);
-    p->out_layout = rng_int(rng, TLF_NVFP4_PLAIN, TLF_NVFP4_BLOCKED);
-    p->find = (p->global == GLOBAL_DEVICE || p->global == GLOBAL_EACH) && rng_chance(rng, 0.7);
+    if (p->format == TLF_FORMAT_NVFP4) {
+        p->out_layout = rng_int(rng, TLF_PLAIN, TLF_BLOCKED);
+        p->find = (p->global == GLOBAL_DEVICE || p->global == GLOBAL_EACH) && rng_chance(rng, 0.7);
+    }
     p->data = rng_int(rng, DATA_NORMAL, DATA_ZEROS);
 }
 
@@ -191,19 +205,29 @@ static const char *const quantize_fixed[] = {
     "--rows 40 --k 64 --data tiny --global device --find",
     "--rows 5 --k 64 --global device --global-value 0",
     "--rows 5 --k 64 --global device --global-value -1",
+    "--rows 40 --k 256 --data ties --format mxfp4",
+    "--rows 200 --k 512 --data wide --dtype f32 --format mxfp4",
+    "--rows 40 --k 64 --data tiny --dtype f32 --format mxfp4",
+    "--rows 40 --k 256 --data special --format mxfp4",
+    "--rows 40 --k 256 --data ties --format int4 --block 32",
+    "--rows 40 --k 272 --data special --format int4 --block 64 --zeros",
+    "--rows 40 --k 272 --data tiny --dtype f32 --format int4 --block 0 --zeros",
     "--rows 4 --k 232",
+    "--rows 4 --k 48 --format mxfp4",
     NULL,
 };
 
-static const TinyCase quantize_tiny[] = {
+static const ListedCase quantize_tiny[] = {
     {"--rows 5 --k 48 --global device --find", ""},
     {"--rows 9 --k 256 --batch 2 --dtype f32 --out-layout blocked --shift 1", ""},
+    {"--rows 5 --k 96 --format mxfp4", ""},
+    {"--rows 5 --k 144 --format int4 --zeros", ""},
     {0},
 };
 
 const Operator quantize_operator = {
     .name = "quantize",
-    .summary = "quantising to NVFP4",
+    .summary = "quantising to a 4-bit format",
     .library_operator = NO_VARIANTS,
     .params = quantize_params,
     .shape_params = 2,
@@ -245,7 +269,7 @@ static void dequantize_expect(Job *job) {
     int64_t count, total = max64(p->batch, 1) * p->rows;
     const int64_t *rows = job_sample_rows(job, total, 100 * (double)p->k, &count);
     Expectation *e = job_expect(job, s->dense, count, p->k);
-    tlf_nvfp4 x = fp4_operand(&s->in, HOST_SET);
+    tlf_matrix x = fp4_operand(&s->in, HOST_SET);
 #pragma omp parallel for
     for (int64_t i = 0; i < count; i++) {
         e->first[i] = rows[i] * p->k;
@@ -256,36 +280,38 @@ static void dequantize_expect(Job *job) {
 
 static tlf_status dequantize_run(Job *job, int set) {
     const ConvertState *s = job->state;
-    tlf_nvfp4_dequantize_args args = {.struct_size = sizeof args,
-                                      .exec = job->exec,
-                                      .x = fp4_operand(&s->in, set),
-                                      .out = array_tensor(s->dense, set)};
-    return tlf_nvfp4_dequantize(&args);
+    tlf_matrix x = fp4_operand(&s->in, set);
+    tlf_dequantize_args args = {
+        .struct_size = sizeof args, .exec = job->exec, .x = &x, .out = array_tensor(s->dense, set)};
+    return tlf_dequantize(&args);
 }
 
 static void dequantize_draw(void *params, Size size, Rng *rng) {
     ConvertParams *p = params;
     draw_matrix(p, size, rng);
     draw_scaling(p, rng);
-    p->layout = rng_int(rng, TLF_NVFP4_PLAIN, TLF_NVFP4_PREPACKED_V1);
+    p->layout = fp4_draw_layout(p->format, rng);
 }
 
 static const char *const dequantize_fixed[] = {
     "--rows 256 --k 512",
     "--rows 256 --k 512 --dtype bf16 --layout prepacked",
+    "--rows 256 --k 512 --dtype f32 --format mxfp4 --layout prepacked",
+    "--rows 100 --k 400 --format int4 --block 0 --zeros --layout prepacked",
     "--rows 0 --k 64",
     NULL,
 };
 
-static const TinyCase dequantize_tiny[] = {
+static const ListedCase dequantize_tiny[] = {
     {"--rows 5 --k 48 --shift 1", ""},
     {"--rows 9 --k 256 --dtype bf16 --layout prepacked", ""},
+    {"--rows 9 --k 160 --format mxfp4 --layout prepacked", ""},
     {0},
 };
 
 const Operator dequantize_operator = {
     .name = "dequantize",
-    .summary = "decoding NVFP4",
+    .summary = "decoding a 4-bit matrix",
     .library_operator = NO_VARIANTS,
     .params = dequantize_params,
     .shape_params = 2,
@@ -333,25 +359,30 @@ static tlf_status repack_finish(Job *job, int set) {
 static void repack_draw(void *params, Size size, Rng *rng) {
     ConvertParams *p = params;
     draw_matrix(p, size, rng);
-    p->layout = rng_int(rng, TLF_NVFP4_PLAIN, TLF_NVFP4_PREPACKED_V1);
-    p->out_layout = rng_int(rng, TLF_NVFP4_PLAIN, TLF_NVFP4_PREPACKED_V1);
+    p->layout = fp4_draw_layout(p->format, rng);
+    p->out_layout = fp4_draw_layout(p->format, rng);
 }
 
 static const char *const repack_fixed[] = {
     "--rows 100 --k 48 --out-layout prepacked",
     "--rows 100 --k 48 --layout prepacked --out-layout blocked",
+    "--rows 100 --k 48 --layout prepacked --out-layout prepacked2",
+    "--rows 100 --k 416 --format mxfp4 --out-layout prepacked",
+    "--rows 100 --k 400 --format int4 --block 0 --zeros --out-layout prepacked",
     NULL,
 };
 
-static const TinyCase repack_tiny[] = {
+static const ListedCase repack_tiny[] = {
     {"--rows 5 --k 48 --out-layout prepacked", ""},
     {"--rows 9 --k 256 --layout prepacked --out-layout blocked", ""},
+    {"--rows 9 --k 160 --format mxfp4 --out-layout prepacked", ""},
+    {"--rows 9 --k 144 --format int4 --zeros --out-layout prepacked", ""},
     {0},
 };
 
 const Operator repack_operator = {
     .name = "repack",
-    .summary = "changing an NVFP4 matrix's layout",
+    .summary = "changing a 4-bit matrix's layout",
     .library_operator = NO_VARIANTS,
     .params = repack_params,
     .shape_params = 2,

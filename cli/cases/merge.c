@@ -143,7 +143,7 @@ static const char *const fixed[] = {
     NULL,
 };
 
-static const TinyCase tiny[] = {
+static const ListedCase tiny[] = {
     {"--parts 3 --seq-q 5 --heads 2 --dim 72 --lse --empty 0.3", ""},
     {"--parts 32 --batch 0 --seq-q 3 --heads 1 --dim 256 --dtype bf16 --strided", ""},
     {0},

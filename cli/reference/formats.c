@@ -59,7 +59,7 @@ static inline float bf16_value(uint32_t bits) {
 
 int64_t dtype_size(int dtype) {
     static const int8_t sizes[] = {[TLF_F16] = 2, [TLF_BF16] = 2, [TLF_F32] = 4, [TLF_I32] = 4,
-                                   [TLF_I64] = 8, [TLF_BOOL] = 1, [TLF_U8] = 1};
+                                   [TLF_I64] = 8, [TLF_BOOL] = 1, [TLF_U8] = 1,  [TLF_E4M3] = 1};
     return sizes[dtype];
 }
 
@@ -81,6 +81,8 @@ uint32_t encode(int dtype, double value) {
         return encode_format(F16, value);
     case TLF_BF16:
         return encode_format(BF16, value);
+    case TLF_E4M3:
+        return encode_format(E4M3, value);
     case TLF_F32:
         return bits_of_float((float)value);
     default:
@@ -96,6 +98,8 @@ double load_element(const void *address, int dtype) {
         return bf16_value(*(const uint16_t *)address);
     case TLF_F32:
         return *(const float *)address;
+    case TLF_E4M3:
+        return e4m3_value(*(const uint8_t *)address);
     case TLF_I32:
         return *(const int32_t *)address;
     case TLF_I64:
@@ -110,11 +114,24 @@ void store_element(void *address, int dtype, double value) {
     memcpy(address, &bits, (size_t)dtype_size(dtype)); /* little-endian, as every CUDA host is */
 }
 
+/* Adding a number whose last place is the format's step leaves the rounding to the hardware. */
+static inline double round_format(Format format, double value) {
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    int64_t exponent = clamp64((int64_t)(bits >> 52 & 0x7FF) - 1023, lowest_exponent(format), 200);
+    bits = (uint64_t)(exponent - format.fraction_bits + 52 + 1023) << 52;
+    double large;
+    memcpy(&large, &bits, sizeof large);
+    return copysign(fabs(value) + large - large, value);
+}
+
 double round_to(int dtype, double value) {
-    uint32_t bits = encode(dtype, value);
-    return dtype == TLF_F16    ? f16_value(bits)
-           : dtype == TLF_BF16 ? bf16_value(bits)
-                               : float_from_bits(bits);
+    if (dtype == TLF_F32)
+        return (float)value;
+    if (dtype == TLF_E4M3)
+        return fabs(value) > 448 ? copysign(448, value) : round_format(E4M3, value);
+    double rounded = dtype == TLF_F16 ? round_format(F16, value) : round_format(BF16, value);
+    return fabs(rounded) > largest_finite(dtype) ? copysign(INFINITY, value) : rounded;
 }
 
 VECTORISED void load_floats(const void *address, int dtype, int64_t stride, int64_t count,
@@ -133,10 +150,11 @@ VECTORISED void load_floats(const void *address, int dtype, int64_t stride, int6
     }
 }
 
-float e2m1_value(unsigned code) {
-    static const float values[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
-                                     -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-    return values[code & 15];
+const float e2m1_values[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
+                               -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+
+float e8m0_value(unsigned byte) {
+    return byte == E8M0_NAN ? NAN : byte ? float_from_bits(byte << 23) : 0x1p-127f;
 }
 
 float e4m3_value(unsigned byte) {

@@ -14,7 +14,7 @@
 #define VECTORISED
 #endif
 
-enum { E4M3_ONE = 0x38, E4M3_NAN = 0x7F, E2M1_ONE = 2 };
+enum { E4M3_ONE = 0x38, E4M3_NAN = 0x7F, E2M1_ONE = 2, E8M0_NAN = 0xFF };
 
 int64_t dtype_size(int dtype);
 
@@ -28,12 +28,14 @@ double rounding_error(int dtype, double magnitude);
 uint32_t encode(int dtype, double value);
 double load_element(const void *address, int dtype);
 void store_element(void *address, int dtype, double value);
+/* To a floating-point type. Only e4m3 saturates. */
 double round_to(int dtype, double value);
 
-/* Widens `count` fp16, bf16 or fp32 elements that lie `stride` elements apart. */
+/* Widens `count` floating-point elements that lie `stride` elements apart. */
 void load_floats(const void *address, int dtype, int64_t stride, int64_t count, float *out);
 
-float e2m1_value(unsigned code);
+extern const float e2m1_values[16];
+float e8m0_value(unsigned byte);
 float e4m3_value(unsigned byte);
 /* Both round to nearest even and saturate. */
 unsigned e2m1_encode(double value);

@@ -1,4 +1,4 @@
-/* Inner products, and what fp32 does to them. */
+/* Inner products, and what tensor cores do to them. */
 #include "reference/reference.h"
 
 VECTORISED Sum dot(const float *a, const float *b, int64_t count) {
@@ -30,4 +30,37 @@ VECTORISED Sum dot(const float *a, const float *b, int64_t count) {
  * average product. */
 double accumulation_error(double magnitude, int64_t terms) {
     return 0x1p-22 * (4 + sqrt((double)terms)) * magnitude;
+}
+
+/* Each step adds 32 products to the running sum, and cuts every one of them to 14 bits of the
+ * largest. However K is split, no running sum leaves the span of those from the start. */
+VECTORISED Estimate dot_in_fp8(const float *a, const float *b, int64_t count) {
+    enum { STEP = 16 };
+    double sum = 0, low = 0, high = 0, largest = 0;
+    for (int64_t first = 0; first < count; first += STEP) {
+        double part = 0, magnitude = 0;
+#pragma omp simd reduction(+ : part, magnitude)
+        for (int i = 0; i < STEP; i++) {
+            double product = (double)a[first + i] * b[first + i];
+            part += product;
+            magnitude += fabs(product);
+        }
+        sum += part;
+        low = sum < low ? sum : low;
+        high = sum > high ? sum : high;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return (Estimate){sum, 0x1p-13 * (2 + 2.5 * sqrt((double)count)) * (high - low + largest)};
+}
+
+VECTORISED double scattered_error(const float *doubts, const float *factors, int64_t count,
+                                  double spread) {
+    double sum = 0, squares = 0;
+#pragma omp simd reduction(+ : sum, squares)
+    for (int64_t i = 0; i < count; i++) {
+        double term = (double)doubts[i] * factors[i];
+        sum += fabs(term);
+        squares += term * term;
+    }
+    return fmin(sum, spread * sqrt(squares));
 }

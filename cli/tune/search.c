@@ -45,12 +45,13 @@ static bool in_time(const Search *s) {
     return now_seconds() < s->deadline;
 }
 
-/* Every small value, and then steps that grow with the value. */
+/* Every small value, and then steps that grow with the value, but meet every width of a tile. */
 static int next_value(int value) {
     int step = 1;
     while (value >= 8 * step)
         step *= 2;
-    return value + (value >= 32 ? 2 * step : step);
+    step *= value >= 32 ? 2 : 1;
+    return value + (value < 256 && step > 32 ? 32 : step);
 }
 
 static int value_in(const char *variant, const Axis *axis) {

@@ -1,7 +1,8 @@
-# Three kinds of test program, by what stands under the operators:
-#   unit/    the library's objects as they are, on the CPU
-#   plan/    the same, with src/cuda replaced by a recorder of launches
-#   driver/  the same, with libcuda.so.1 replaced by fake/
+# The kinds of test program, by what stands under the operators:
+#   unit/      the library's objects as they are, on the CPU
+#   plan/      the same, with src/cuda replaced by a recorder of launches
+#   released/  as plan/, for what programs written against a release ask of a GPU
+#   driver/    the same, with libcuda.so.1 replaced by fake/
 
 function(skipped_test name reason)
   add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
@@ -55,8 +56,11 @@ endfunction()
 
 set(objects $<TARGET_OBJECTS:tilefish_objects>)
 add_tests(unit ${objects})
-add_tests(plan plan/recorder.c "$<FILTER:${objects},EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
+set(recorded plan/recorder.c "$<FILTER:${objects},EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
+add_tests(plan ${recorded})
+add_tests(released ${recorded})
 target_compile_definitions(plan_picks PRIVATE PICKS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/plan/picks.txt")
+target_link_options(plan_reach PRIVATE LINKER:--wrap=tlf_offer)
 
 if(NOT TILEFISH_HAS_CUDA)
   skipped_test(driver_tests_need_nvcc "the fake driver needs cuda.h and the kernels")

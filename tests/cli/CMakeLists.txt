@@ -9,9 +9,10 @@ function(add_mock name library)
   endforeach()
 endfunction()
 
-add_mock(tilefish_cli_mock mock_library.c attention_merge nvfp4_gemm nvfp4_gemm_query nvfp4_quantize
-         nvfp4_quantize_query nvfp4_dequantize nvfp4_repack bsr_create bsr_update bsr_matmul
-         bsr_matmul_query bsr_product_create bsr_product_matmul bsr_product_matmul_query)
+add_mock(tilefish_cli_mock "mock_library.c;mock_products.c;mock_rounding.c" attention_merge gemm
+         gemm_query moe moe_query quantize quantize_query dequantize repack bsr_create bsr_update
+         bsr_destroy bsr_matmul bsr_matmul_query bsr_product_create bsr_product_matmul
+         bsr_product_matmul_query)
 add_mock(tilefish_cli_tunable mock_tunable.c tuning_load tuning_load_text)
 
 set(timer ${PROJECT_SOURCE_DIR}/bench/costs/time_candidates.c)
@@ -24,6 +25,8 @@ add_test(NAME cli_flags COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cl
          -P ${CMAKE_CURRENT_SOURCE_DIR}/flags.cmake)
 add_test(NAME cli_mock_gpu COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/mock_gpu.cmake)
+add_test(NAME cli_products COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/products.cmake)
 add_test(NAME cli_tune COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_tunable>
          -P ${CMAKE_CURRENT_SOURCE_DIR}/tune.cmake)
 add_test(NAME cli_profile COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli_mock>
@@ -38,5 +41,5 @@ add_test(NAME cli_stress COMMAND ${CMAKE_COMMAND} -DCLI=${PROJECT_SOURCE_DIR}/te
 set_tests_properties(cli_stress PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: no python3")
 
 # Threads that spin while they wait make these several times slower on a busy machine.
-set_tests_properties(cli_check_cpu cli_flags cli_mock_gpu cli_tune cli_profile PROPERTIES
-                     ENVIRONMENT OMP_WAIT_POLICY=passive)
+set_tests_properties(cli_check_cpu cli_flags cli_mock_gpu cli_products cli_tune cli_profile
+                     PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)

@@ -26,6 +26,16 @@ expect("bench attention --device cpu --variant nope" 2 "nope")
 expect("bench attention --device cpu --layout packed --page 16" 2 "--layout packed")
 expect("bench nvfp4 --device cpu --k 232" 2 "multiple of 16")
 expect("bench nvfp4 --device cpu --group-rows 1,,2" 2 "--group-rows")
+expect("bench gemm --device cpu --format mxfp4 --k 48" 2 "multiple of 32")
+expect("bench gemm --device cpu --zeros" 2 "need --format int4")
+expect("bench gemm --device cpu --format int4 --block 48" 2 "--block must be")
+expect("bench gemm --device cpu --format mxfp4 --layout blocked" 2 "only nvfp4")
+expect("bench gemm --device cpu --format int4 --dtype nvfp4" 2 "needs --format nvfp4")
+expect("bench gemm --device cpu --bias2 f32" 2 "bias2")
+expect("bench gemm --device cpu --a-scale" 2 "a_scale")
+expect("bench gemm --device cpu --activate --activation clamped" 2 "invalid argument")
+expect("bench moe --device cpu --experts 1025 --hidden 16 --inner 16" 2 "1024")
+expect("bench moe --device cpu --experts 4 --total-experts 3" 2 "total_experts")
 expect("tune attention --device cpu" 3 "needs a GPU")
 expect("profile attention --device cpu" 3 "needs a GPU")
 expect("bench --file no-such-file" 2 "cannot read --file no-such-file")
@@ -52,6 +62,21 @@ expect("bench nvfp4 --m 2 --n 32 --k 64 --variant cpu_generic;auto ${quick}" 0
 expect("bench nvfp4 --group-rows 3,0,4 --m 9 --n 32 --k 64 ${quick} --json" 0 "nvfp4 --m 7 --n 32")
 expect_json(7 case m)
 expect_json(3 case groups)
+expect("bench gemm --m 2 --n 32 --k 64 --format int4 --block 32 --zeros --gated ${quick} --json" 0)
+expect_json(nvfp4 operator)
+expect_json(exact precision)
+expect_json(2816 bytes) # 2 * 32 rows of 32 + 2 * 3 bytes, and 256 and 128 for a and out
+# Each of 3 * 2 slots takes three products of 2 * 64 * 32 operations, unless another shard has it.
+set(layer "bench moe --tokens 3 --top-k 2 --hidden 64 --inner 32 --experts 4 ${quick} --json")
+expect("${layer}" 0)
+expect_json(73728 flops)
+expect_json(ON verified)
+expect("${layer} --first-expert 999999" 0)
+expect_json(0 flops)
+
+file(WRITE cli_checks.txt "repack --rows 3 --k 32\ncheck moe --frob\ngemm --m 1 --n 8 --k 16\n")
+expect("check --file cli_checks.txt --device cpu --variant auto" 2
+       "repack .* 1 cases.*gemm .* 1 cases" "cli_checks.txt:2 failed")
 
 file(WRITE cli_cases.txt "# comment\r\ntilefish bench quantize --rows 8 --k 32\r\n\nbsr --frob\n"
      "merge --seq-q '3'")
@@ -63,3 +88,8 @@ file(WRITE cli_cases.txt "# only a comment\n\ntilefish bench\n")
 expect("bench --file cli_cases.txt ${quick}" 2 "holds no case")
 execute_process(COMMAND printf "b\\000s\\000r\\000" OUTPUT_FILE cli_cases.txt)
 expect("bench --file cli_cases.txt ${quick}" 2 "cli_cases.txt:1 .*UTF-16")
+
+# A GEMM variant of release 0.1 is known by name, though `info` no longer lists it.
+expect("check nvfp4 --device cpu --m 1 --n 8 --k 16 --variant sm90_t144_r192_prepacked" 1
+       "another back end")
+expect("check nvfp4 --device cpu --variant sm90_t145_r192_prepacked" 2 "--variant is 'sm90_t145")

@@ -23,6 +23,7 @@ static struct {
 } allocations[256];
 static Graph *capturing;
 static char the_stream;
+static bool stalled;
 double mock_clock;
 
 #define REQUIRE(condition)                                                                         \
@@ -108,7 +109,23 @@ int cuStreamCreate(void **stream, unsigned flags) {
 
 int cuStreamSynchronize(void *stream) {
     REQUIRE(stream == &the_stream && !capturing);
+    stalled = false;
     return mock_fault("driver") ? 700 : 0;
+}
+
+int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
+    REQUIRE(stream == &the_stream && function && !data);
+    stalled = true;
+    return 0;
+}
+
+int cuStreamQuery(void *stream) {
+    REQUIRE(stream == &the_stream && !capturing);
+    return stalled ? 600 : 0;
+}
+
+void mock_wait(void) {
+    stalled = false;
 }
 
 static size_t find_allocation(const void *start) {

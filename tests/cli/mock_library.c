@@ -17,8 +17,7 @@ tlf_status __wrap_tlf_variant_get(tlf_operator op, int32_t index, int32_t device
     return status;
 }
 
-/* Moves a call to the CPU. The pretend variants take no choices. */
-static bool move_to_cpu(tlf_exec *exec) {
+bool mock_move_to_cpu(tlf_exec *exec) {
     mock_require_stream(exec->stream);
     exec->backend = TLF_CPU;
     exec->stream = NULL;
@@ -29,7 +28,7 @@ static bool move_to_cpu(tlf_exec *exec) {
     __typeof__(name) __real_##name;                                                                \
     tlf_status __wrap_##name(const Args *args, __typeof__(Result) *result) {                       \
         Args moved = *args;                                                                        \
-        return move_to_cpu(&moved.exec) ? __real_##name(&moved, result) : TLF_UNSUPPORTED;         \
+        return mock_move_to_cpu(&moved.exec) ? __real_##name(&moved, result) : TLF_UNSUPPORTED;    \
     }
 
 /* `run` makes the moved call, now or in each replay of the graph being captured. */
@@ -40,7 +39,7 @@ static bool move_to_cpu(tlf_exec *exec) {
     }                                                                                              \
     tlf_status __wrap_##name(const name##_args *args) {                                            \
         name##_args moved = *args;                                                                 \
-        if (!move_to_cpu(&moved.exec))                                                             \
+        if (!mock_move_to_cpu(&moved.exec))                                                        \
             return TLF_UNSUPPORTED;                                                                \
         return mock_capture(replay_##name, &moved, sizeof moved) ? TLF_OK : run(&moved);           \
     }
@@ -73,23 +72,13 @@ static tlf_status faulty_attention(tlf_attention_args *args) {
 __typeof__(tlf_attention_query) __real_tlf_attention_query;
 tlf_status __wrap_tlf_attention_query(const tlf_attention_args *args, tlf_call_info *info) {
     tlf_attention_args moved = *args;
-    if (!move_to_cpu(&moved.exec))
+    if (!mock_move_to_cpu(&moved.exec))
         return TLF_UNSUPPORTED;
     tlf_status status = __real_tlf_attention_query(&moved, info);
     info->workspace_bytes += WORKSPACE_FOR_FAULTS;
     if (mock_fault("no-splits"))
         snprintf(info->variant, sizeof info->variant, "cpu_generic,splits=1");
     return status;
-}
-
-__typeof__(tlf_nvfp4_gemm) __real_tlf_nvfp4_gemm;
-static tlf_status faulty_nvfp4_gemm(tlf_nvfp4_gemm_args *args) {
-    if (mock_fault("drop-slice")) {
-        args->a.shape[1] -= 16;
-        args->b.data.shape[1] -= 8;
-        args->b.scales.shape[1] -= 1;
-    }
-    return __real_tlf_nvfp4_gemm(args);
 }
 
 __typeof__(tlf_bsr_matmul) __real_tlf_bsr_matmul;
@@ -99,16 +88,18 @@ static tlf_status faulty_bsr_matmul(tlf_bsr_matmul_args *args) {
     return __real_tlf_bsr_matmul(args);
 }
 
+__typeof__(tlf_bsr_destroy) __real_tlf_bsr_destroy;
+void __wrap_tlf_bsr_destroy(tlf_bsr *plan) {
+    if (plan && !mock_fault("no-wait"))
+        mock_wait();
+    __real_tlf_bsr_destroy(plan);
+}
+
 WRAP_CALL(tlf_attention, faulty_attention)
-WRAP_CALL(tlf_nvfp4_gemm, faulty_nvfp4_gemm)
 WRAP_CALL(tlf_bsr_matmul, faulty_bsr_matmul)
 WRAP_UNCHANGED(tlf_attention_merge)
-WRAP_UNCHANGED(tlf_nvfp4_quantize)
-WRAP_UNCHANGED(tlf_nvfp4_dequantize)
-WRAP_UNCHANGED(tlf_nvfp4_repack)
 WRAP_UNCHANGED(tlf_bsr_update)
-WRAP_WITH_RESULT(tlf_nvfp4_gemm_query, tlf_nvfp4_gemm_args, tlf_call_info)
-WRAP_WITH_RESULT(tlf_nvfp4_quantize_query, tlf_nvfp4_quantize_args, tlf_call_info)
+WRAP_WITH_RESULT(tlf_quantize_query, tlf_quantize_args, tlf_call_info)
 WRAP_WITH_RESULT(tlf_bsr_matmul_query, tlf_bsr_matmul_args, tlf_call_info)
 WRAP_WITH_RESULT(tlf_bsr_create, tlf_bsr_create_args, tlf_bsr *)
 WRAP_UNCHANGED(tlf_bsr_product_matmul)

@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tilefish_fuzz LANGUAGES C)
 
 set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+set(support ${root}/tests/c/support)
 set(TILEFISH_CUDA OFF CACHE BOOL "" FORCE)
 add_compile_options(-g -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=fuzzer,address,undefined)
@@ -14,8 +15,15 @@ add_executable(fuzz_tuning_file tuning_file.c ${root}/src/core/tuning_file.c
 
 # As in the planning tests, a recorder of launches stands in for src/cuda.
 find_package(OpenMP REQUIRED COMPONENTS C)
-add_executable(fuzz_bsr_planner bsr_planner.c input.c ${root}/tests/c/plan/recorder.c
-  ${root}/tests/c/support/arena.c
-  "$<FILTER:$<TARGET_OBJECTS:tilefish_objects>,EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
-target_link_libraries(fuzz_bsr_planner PRIVATE OpenMP::OpenMP_C m)
-add_dependencies(fuzz_bsr_planner tilefish_objects)
+set(objects $<TARGET_OBJECTS:tilefish_objects>)
+foreach(name bsr_planner gemm_planner)
+  add_executable(fuzz_${name} ${name}.c input.c ${root}/tests/c/plan/recorder.c ${support}/arena.c
+                 "$<FILTER:${objects},EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
+  target_link_libraries(fuzz_${name} PRIVATE OpenMP::OpenMP_C m)
+  add_dependencies(fuzz_${name} tilefish_objects)
+endforeach()
+target_sources(fuzz_gemm_planner PRIVATE ${support}/calls.c ${support}/layers.c
+                                         ${support}/matrices.c)
+
+add_executable(fuzz_layouts layouts.c input.c)
+target_link_libraries(fuzz_layouts PRIVATE tilefish_objects)

@@ -11,10 +11,6 @@
 /* Planning takes time by the block row and column, so these keep an input to milliseconds. */
 enum { MAX_SIDE = 600, MAX_BLOCK_ROWS = 48, MAX_BLOCK_COLS = 256, MAX_BLOCKS = 160 };
 
-static bool one_in(int n) {
-    return between(1, n) == n;
-}
-
 static int64_t draw_side(void) {
     return one_in(3) ? up_to(MAX_SIDE) : 16 << between(0, 4);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 static const uint8_t *next, *end;
+static char noted[256];
 
 void draw_from(const uint8_t *data, size_t bytes) {
     next = data;
@@ -28,7 +29,20 @@ void fail_at(place at, const char *format, ...) {
     va_start(values, format);
     (void)fprintf(stderr, "%s:%d: ", at.file, at.line);
     (void)vfprintf(stderr, format, values);
-    (void)fprintf(stderr, "\nlast error: %s\n", tlf_last_error());
+    (void)fprintf(stderr, "\n%s\nlast error: %s\n", noted, tlf_last_error());
     va_end(values);
     abort();
+}
+
+void note(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    (void)vsnprintf(noted, sizeof noted, format, values);
+    va_end(values);
+}
+
+void check_status(place at, tlf_status status, tlf_status expected, const char *text) {
+    if (status != expected || (status != TLF_OK && !strstr(tlf_last_error(), text)))
+        fail_at(at, "got %s; expected %s %s", tlf_status_name(status), tlf_status_name(expected),
+                text);
 }

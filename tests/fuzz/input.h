@@ -7,4 +7,9 @@
 /* Once the bytes run out, between() gives its lower bound. */
 void draw_from(const uint8_t *data, size_t bytes);
 
+/* Unlike ONE_IN(), false once they have. */
+static inline bool one_in(int n) {
+    return between(1, n) == n;
+}
+
 #endif

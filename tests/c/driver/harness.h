@@ -4,6 +4,7 @@
 #define TESTS_HARNESS_H
 
 #include "fake/fake.h"
+#include "support/layers.h"
 #include "support/problems.h"
 
 /* Returns what `body` does. Fails if it fails, or breaks a rule of the driver. */

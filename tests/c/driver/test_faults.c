@@ -8,6 +8,7 @@ typedef struct fault {
     entry entry;
     long call; /* from 1 */
     CUresult error;
+    call (*make)(void); /* in place of the entry's sample */
 } fault;
 
 static const CUresult errors[] = {CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_OUT_OF_MEMORY};
@@ -32,7 +33,7 @@ static bool survive(const void *argument) {
     /* The fault of half the runs comes with another device's context current. */
     if (f->error == CUDA_ERROR_OUT_OF_MEMORY)
         enter_device(1);
-    call c = sample_call(f->entry);
+    call c = f->make ? f->make() : sample_call(f->entry);
     int depth = fake_context_depth(), held = fake.allocations - fake.frees;
     long live = heap_live();
 
@@ -56,13 +57,31 @@ static bool survive(const void *argument) {
 }
 
 TEST(each_driver_call_may_fail) {
-    for (entry e = 0; e < ENTRIES; e++)
+    for (entry e = 0; e < ALL_ENTRIES; e++)
         for (int i = 0; i < TLF_COUNT(errors); i++) {
-            fault f = {e, 1, errors[i]};
+            fault f = {e, 1, errors[i], NULL};
             while (in_new_process(survive, &f))
                 f.call++;
             CHECK(f.call > 4); /* at the least: read, push, launch, pop */
         }
+}
+
+static call longest_chain(void) {
+    return experts_call(TLF_BF16, PREPACKED_NVFP4, TLF_FP8, 8192, 2, (layer){4096, 4096, true, 8});
+}
+
+static call two_copies(void) {
+    return create_call(TLF_F16, 4096, 4096, 32, 32, 25);
+}
+
+TEST(each_driver_call_of_a_long_chain_or_a_second_copy_may_fail) {
+    fault faults[] = {{MATRIX_MOE, 1, errors[0], longest_chain},
+                      {BSR_CREATE, 1, errors[1], two_copies}};
+    for (fault *f = faults; f < faults + TLF_COUNT(faults); f++) {
+        while (in_new_process(survive, f))
+            f->call++;
+        CHECK(f->call > 16);
+    }
 }
 
 /* Plans a x a, runs it and destroys the plan. Blocks this small are staged, in a second launch. */
@@ -162,8 +181,7 @@ TEST(each_step_of_starting_may_fail) {
     CHECK(f.call > 4);
 }
 
-DRIVER_TEST(each_host_allocation_of_a_plan_may_fail) {
-    call c = create_call(TLF_F16, 100, 100, 5, 5, 30);
+static void fail_each_allocation(call c) {
     long n = 1;
     for (;; n++) {
         heap_fail_in(n);
@@ -176,6 +194,15 @@ DRIVER_TEST(each_host_allocation_of_a_plan_may_fail) {
     CHECK(n > 1 && last_plan());
 }
 
-RUN(CASE(each_driver_call_may_fail), CASE(each_driver_call_of_a_sparse_product_may_fail),
+DRIVER_TEST(each_host_allocation_of_a_plan_may_fail) {
+    fail_each_allocation(create_call(TLF_F16, 100, 100, 5, 5, 30));
+    destroy_plans();
+    fail_each_allocation(two_copies());
+    CHECK(fake.allocations - fake.frees == 2);
+}
+
+RUN(CASE(each_driver_call_may_fail),
+    CASE(each_driver_call_of_a_long_chain_or_a_second_copy_may_fail),
+    CASE(each_driver_call_of_a_sparse_product_may_fail),
     CASE(destroying_a_plan_outlasts_the_driver), CASE(each_step_of_starting_may_fail),
     CASE(each_host_allocation_of_a_plan_may_fail))

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { TRIALS = 150 };
+enum { TRIALS = 300 };
 
 #define STREAM ((CUstream)0x5713)
 
@@ -40,14 +40,18 @@ static bool try_problem(tlf_operator op, const char *name, tlf_dtype dtype) {
             return false;
         SUCCEEDS(status);
         c = random_matmul(last_plan());
+    } else if (op == TLF_OP_ATTENTION) {
+        c = random_attention(dtype);
     } else {
-        c = op == TLF_OP_ATTENTION ? random_attention(dtype) : random_gemm(dtype);
+        c = (ONE_IN(5) ? random_gemm : ONE_IN(4) ? random_experts : random_layer)(dtype);
     }
     char variant[96];
     if (name) {
-        const char *choice = op == TLF_OP_BSR_MATMUL ? "cluster" : "splits";
+        const char *const choices[] = {"splits", "queue", "cluster"};
+        const char *choice =
+            choices[between(op == TLF_OP_BSR_MATMUL, 1 + (op != TLF_OP_ATTENTION))];
         (void)snprintf(variant, sizeof variant, ONE_IN(3) ? "%s" : "%s,%s=%d", name, choice,
-                       ONE_OF(1, 2, 3, 4, 8, 37));
+                       choice == choices[1] ? ONE_OF(1, 2) : ONE_OF(1, 2, 2, 3, 4, 8, 37));
         c.exec.variant = variant;
     }
     return compute(&c);
@@ -76,7 +80,14 @@ static void multiply_staged_plans(void) {
 
 DRIVER_TEST(every_variant_launches_and_no_kernel_is_left_over) {
     multiply_staged_plans();
-    for (entry e = 0; e < ENTRIES; e++) {
+    const tlf_matrix formats[] = {NVFP4_FORMAT, MXFP4_FORMAT, INT4_FORMAT(32, 1)};
+    for (entry e = MATRIX_GEMM; e < ALL_ENTRIES; e++) {
+        for (int i = 0; i < TLF_COUNT(formats); i++) {
+            call c = sample_in_format(e, formats[i]);
+            CHECK(compute(&c));
+        }
+    }
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call c = sample_call(e);
         SUCCEEDS(run(&c));
     }
@@ -99,7 +110,7 @@ static bool run_portable_kernels(const void *argument) {
     fake.compute_capability[0] = *(const int *)argument;
     if (fake.compute_capability[0] == 90)
         setenv("TILEFISH_ARCH", "sm80", 1);
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call c = sample_call(e);
         SUCCEEDS(run(&c));
     }
@@ -146,7 +157,7 @@ static bool first_call_in_a_capture(const void *argument) {
 }
 
 TEST(a_first_call_can_be_captured) {
-    for (entry e = 0; e < ENTRIES; e++)
+    for (entry e = 0; e < ALL_ENTRIES; e++)
         CHECK(e == BSR_CREATE || in_new_process(first_call_in_a_capture, &e));
 }
 
@@ -185,7 +196,7 @@ DRIVER_TEST(calls_run_on_their_device_and_leave_the_callers_current) {
 /* In the primary context, a call on the default stream would overtake the caller's work. */
 DRIVER_TEST(calls_stay_in_the_callers_green_context) {
     CHECK(!cuInit(0) && !cuCtxPushCurrent(fake_green_context(0)));
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call c = sample_call(e);
         fake.last_context = NULL;
         SUCCEEDS(run(&c));

@@ -1,4 +1,5 @@
-/* An H100 SXM as the planners see it, with groups of 18, 18, 18, 18, 16, 16, 16 and 12 SMs. */
+/* An H100 SXM as the planners see it. The counts of clusters differ a little from card to card, and
+ * a fit of the costs needs those of the card that was timed. */
 #ifndef TESTS_H100_H
 #define TESTS_H100_H
 
@@ -10,6 +11,6 @@ static const tlf_gpu H100 = {.memory_speed = 1,
                              .compute_capability = 90,
                              .sms = 132,
                              .sm_shared_bytes = 228 << 10,
-                             .clusters = {0, 132, 66, 43, 31, 23, 20, 15, 15}};
+                             .clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
 #endif

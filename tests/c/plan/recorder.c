@@ -8,6 +8,7 @@
 /* NOLINTBEGIN(misc-unused-parameters) */
 
 recording recorded;
+void (*watcher)(const tlf_kernel *kernel, const void *params);
 static tlf_gpu made_up;
 
 /* Clusters cannot span groups, whose sizes differ. */
@@ -77,6 +78,8 @@ tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_
     CHECK(recorded.count < TLF_COUNT(recorded.launches));
     recorded.launches[recorded.count].kernel = kernel;
     recorded.launches[recorded.count++].grid = grid;
+    if (watcher)
+        watcher(kernel, params);
     return TLF_OK;
 }
 

@@ -15,6 +15,9 @@ typedef struct recording {
 
 extern recording recorded;
 
+/* If set, it sees each launch's parameters. */
+extern void (*watcher)(const tlf_kernel *kernel, const void *params);
+
 /* Makes every device an H100 SXM. */
 const tlf_gpu *describe_h100(void);
 

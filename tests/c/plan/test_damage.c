@@ -3,6 +3,7 @@
 #include "core/tensor.h"
 #include "plan/recorder.h"
 #include "support/heap.h"
+#include "support/layers.h"
 #include "support/problems.h"
 
 enum { TRIALS = 20000 };
@@ -15,13 +16,17 @@ static void begin_trial(void) {
 
 static call any_call(void) {
     tlf_dtype dtype = ONE_IN(2) ? TLF_F16 : TLF_BF16;
-    switch (between(0, 3)) {
+    switch (between(0, 5)) {
     case 0:
         return random_attention(dtype);
     case 1:
         return random_gemm(dtype);
     case 2:
         return random_conversion();
+    case 3:
+        return random_layer(dtype);
+    case 4:
+        return random_experts(dtype);
     default:
         return sample_call((entry)between(BSR_CREATE, BSR_MATMUL));
     }
@@ -35,7 +40,15 @@ static call any_call(void) {
 static tlf_tensor *any_tensor(call *c) {
     tlf_attention_args *a = &c->attention;
     tlf_nvfp4_gemm_args *g = &c->gemm;
+    tlf_gemm_args *l = &c->matrix_gemm;
+    tlf_moe_args *m = &c->matrix_moe;
     switch (c->entry) {
+    case MATRIX_GEMM:
+        return ANY(&l->a, &l->a_scale, &edited(&l->b)->data, &l->out, &l->bias, &l->bias2,
+                   &l->ends);
+    case MATRIX_MOE:
+        return ANY(&m->x, &m->expert_ids, &m->expert_weights, &m->out, &edited(&m->up)->data,
+                   &edited(&m->down)->data, &m->up_bias, &m->down_bias);
     case ATTENTION:
         return ANY(&a->q, &a->k, &a->v, &a->out, &a->lse, &a->sinks, &a->mask, &a->kv_lengths,
                    &a->block_table, &a->cu_seqlens_q, &a->cu_seqlens_k);

@@ -4,6 +4,7 @@
 #include "bsr/schedule.h"
 #include "core/tensor.h"
 #include "plan/recorder.h"
+#include "support/layers.h"
 #include "support/problems.h"
 
 enum { TRIALS = 5000 };
@@ -79,6 +80,78 @@ TEST(nvfp4_gemm) {
         CHECK(check_plan(c, tlf_elements(&g->out) > 0) <=
               2 * rows * (k + 256) + gpu->sms * FILL_BYTES_PER_SM);
     }
+}
+
+static bool may_round(const tlf_gpu *gpu, const tlf_matrix *b, int32_t precision) {
+    return precision == TLF_FP8 && gpu->family == TLF_FAMILY_sm90 &&
+           b->layout == TLF_PREPACKED_V2 && b->format != TLF_FORMAT_INT4;
+}
+
+static int fp8_launches(const recording *r) {
+    int count = 0;
+    for (int i = 0; i < r->count; i++)
+        count += strstr(r->launches[i].kernel->name, "_fp8") != NULL;
+    return count;
+}
+
+/* The workspace is at most a 16-bit copy of a, or one in FP8 with its scales, and a counter. */
+TEST(gemm) {
+    int rounded = 0;
+    for (int i = 0; i < TRIALS; i++) {
+        const tlf_gpu *gpu = begin_trial();
+        call c = random_layer(random_type());
+        const tlf_gemm_args *g = &c.matrix_gemm;
+        int64_t rows = g->a.shape[0];
+        CHECK(check_plan(c, rows > 0) <= 2 * rows * (g->b->k + 128) + 256);
+        tlf_call_info info;
+        recording r = record(&c, &info);
+        CHECK(r.count <= 2 && fp8_launches(&r) == (rows && info.precision == TLF_FP8));
+        CHECK(info.precision == TLF_EXACT || may_round(gpu, g->b, g->precision));
+        rounded += fp8_launches(&r);
+    }
+    CHECK(rounded > 0);
+}
+
+TEST(a_gemm_that_reads_in_place_does_without_a_workspace) {
+    int spared = 0;
+    for (int i = 0; i < TRIALS; i++) {
+        begin_trial();
+        call c = random_layer(random_type());
+        const tlf_gemm_args *g = &c.matrix_gemm;
+        if (g->b->layout == TLF_PLAIN || g->a.dtype == TLF_E4M3 || !tlf_rows_aligned(&g->a) ||
+            !g->a.shape[0])
+            continue;
+        recorded.count = 0;
+        SUCCEEDS(submit(&c));
+        CHECK(recorded.count == 1 && !fp8_launches(&recorded));
+        tlf_call_info info;
+        SUCCEEDS(provide_workspace(&c, &info));
+        spared += info.workspace_bytes > 0;
+    }
+    CHECK(spared > 100);
+}
+
+/* Each slot has 16-bit rows of H and of I, and a copy of one. Nothing grows as tokens x experts. */
+TEST(experts) {
+    int rounded = 0;
+    for (int i = 0; i < TRIALS; i++) {
+        const tlf_gpu *gpu = begin_trial();
+        call c = random_experts(random_type());
+        const tlf_moe_args *m = &c.matrix_moe;
+        int64_t tokens = m->x.shape[0], slots = tlf_elements(&m->expert_ids);
+        tlf_call_info info;
+        recording r = record(&c, &info);
+        CHECK((int64_t)info.workspace_bytes <=
+              4 * slots * (m->up->k + m->up->rows + 128) + 4 * TLF_MAX_GROUPS + 2048);
+        CHECK((r.count > 0) == (tokens > 0));
+        CHECK(info.precision == TLF_EXACT ? !fp8_launches(&r)
+                                          : may_round(gpu, m->up, m->precision));
+        /* Only the products copy rows, for FP8 or for plain weights. Few slots need no sort. */
+        int copies = m->up->layout == TLF_PLAIN ? 2 : info.precision == TLF_FP8;
+        CHECK(r.count <= 4 + (slots > 256) + copies);
+        rounded += fp8_launches(&r) == 2;
+    }
+    CHECK(rounded > 0);
 }
 
 TEST(block_sparse) {
@@ -157,6 +230,7 @@ TEST(conversions_and_merges) {
     }
 }
 
-RUN(CASE(attention), CASE(attention_at_the_size_limits), CASE(nvfp4_gemm), CASE(block_sparse),
+RUN(CASE(attention), CASE(attention_at_the_size_limits), CASE(nvfp4_gemm), CASE(gemm),
+    CASE(a_gemm_that_reads_in_place_does_without_a_workspace), CASE(experts), CASE(block_sparse),
     CASE(the_sparse_schedule_lists_each_unit_once),
     CASE(both_listings_find_each_block_in_the_same_place), CASE(conversions_and_merges))

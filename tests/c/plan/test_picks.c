@@ -1,6 +1,7 @@
 /* The planners' picks for models' shapes on an H100, against picks.txt. A change that is meant to
  * move them is reviewed in that file's diff, after `plan_picks --write`. */
 #include "plan/recorder.h"
+#include "support/layers.h"
 #include "support/problems.h"
 
 #include <stdio.h>
@@ -74,25 +75,33 @@ TEST(attention) {
     }
 }
 
-static const struct {
-    int n, k, gated, experts;
-} layers[] = {{6144, 4096, 0, 0},  {4096, 4096, 0, 0},  {14336, 4096, 1, 0}, {4096, 14336, 0, 0},
-              {2880, 2880, 0, 0},  {18944, 3584, 1, 0}, {1024, 8192, 0, 0},  {768, 2048, 1, 128},
-              {2048, 768, 0, 128}, {14336, 4096, 1, 8}, {7168, 2048, 0, 32}};
-
 TEST(gemm) {
+    const layer layers[] = {
+        {6144, 4096, false, 0},  {4096, 4096, false, 0}, {14336, 4096, true, 0},
+        {4096, 14336, false, 0}, {2880, 2880, false, 0}, {18944, 3584, true, 0},
+        {1024, 8192, false, 0},  {768, 2048, true, 128}, {2048, 768, false, 128},
+        {14336, 4096, true, 8},  {7168, 2048, false, 32}};
     const int tokens[] = {1, 16, 33, 64, 129, 256, 512, 2048, 8192};
     use_h100();
     for (int i = 0; i < TLF_COUNT(layers); i++) {
-        for (int j = 0; j < 2 * TLF_COUNT(tokens); j++) {
-            tlf_nvfp4_layout layout = j % 2 ? TLF_NVFP4_PLAIN : TLF_NVFP4_PREPACKED_V1;
-            call c = gemm_call(TLF_BF16, layout, tokens[j / 2], layers[i].n, layers[i].k);
-            c.gemm.b = nvfp4_matrix(layout, layers[i].experts, layers[i].n, layers[i].k);
-            if (layers[i].gated)
-                c.gemm.b2 = nvfp4_matrix(layout, layers[i].experts, layers[i].n, layers[i].k);
-            if (layers[i].experts)
-                c.gemm.ends = TENSOR(TLF_I32, layers[i].experts);
-            compare(c);
+        for (int j = 0; j < TLF_COUNT(tokens); j++) {
+            /* The other weights take turns. */
+            weights other = (weights)((i + j) % (WEIGHT_KINDS - 1));
+            other += other >= PREPACKED_NVFP4;
+            compare(layer_call(TLF_BF16, PREPACKED_NVFP4, TLF_EXACT, tokens[j], layers[i]));
+            compare(layer_call(TLF_BF16, PREPACKED_NVFP4, TLF_FP8, tokens[j], layers[i]));
+            compare(layer_call(TLF_BF16, other, j % 2 ? TLF_FP8 : TLF_EXACT, tokens[j], layers[i]));
+        }
+    }
+}
+
+TEST(experts) {
+    const layer layers[] = {{768, 2048, true, 128}, {2880, 2880, true, 32}, {14336, 4096, true, 8}};
+    use_h100();
+    for (int i = 0; i < TLF_COUNT(layers); i++) {
+        for (int tokens = 1; tokens <= 4096; tokens *= 8) {
+            compare(experts_call(TLF_BF16, PREPACKED_NVFP4, TLF_EXACT, tokens, 8 >> i, layers[i]));
+            compare(experts_call(TLF_BF16, PREPACKED_MXFP4, TLF_FP8, tokens, 8 >> i, layers[i]));
         }
     }
 }
@@ -123,9 +132,35 @@ TEST(a_long_reduction_with_few_outputs_is_split) {
     CHECK(recorded.launches[recorded.count > 2].grid.blocks >= 32);
 }
 
+TEST(fp8_is_taken_for_many_tokens) {
+    use_h100();
+    for (weights kind = PREPACKED_NVFP4; kind <= PREPACKED_MXFP4; kind++) {
+        layer l = {4096, 4096, true, 0};
+        CHECK(pick(layer_call(TLF_BF16, kind, TLF_FP8, 8192, l)).precision == TLF_FP8);
+        l.experts = 8;
+        CHECK(pick(experts_call(TLF_BF16, kind, TLF_FP8, 8192, 2, l)).precision == TLF_FP8);
+    }
+}
+
+/* The shard of 8 experts in 256 can expect 16 of these 512 slots. */
+TEST(a_shard_is_planned_for_its_share_of_the_slots) {
+    use_h100();
+    call c =
+        experts_call(TLF_BF16, PREPACKED_NVFP4, TLF_EXACT, 64, 8, (layer){2048, 7168, true, 8});
+    tlf_call_info whole = pick(c);
+    c.matrix_moe.total_experts = 256;
+    tlf_call_info shard = pick(c);
+    CHECK(strcmp(shard.variant, whole.variant) != 0);
+}
+
 int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {CASE(attention), CASE(gemm), CASE(block_sparse),
-                                       CASE(a_long_reduction_with_few_outputs_is_split)};
+    const struct CMUnitTest tests[] = {CASE(attention),
+                                       CASE(gemm),
+                                       CASE(experts),
+                                       CASE(block_sparse),
+                                       CASE(a_long_reduction_with_few_outputs_is_split),
+                                       CASE(fp8_is_taken_for_many_tokens),
+                                       CASE(a_shard_is_planned_for_its_share_of_the_slots)};
     writing = argc == 2 && !strcmp(argv[1], "--write");
     stored = fopen(PICKS_FILE, writing ? "w" : "r");
     if (!stored) {

@@ -3,6 +3,7 @@
 #include "bsr/variants.h"
 #include "gemm/plan.h"
 #include "plan/recorder.h"
+#include "support/layers.h"
 #include "support/problems.h"
 
 #include <stdio.h>
@@ -56,28 +57,60 @@ TEST(attention_variants) {
     }
 }
 
-TEST(nvfp4_variants) {
+static const unsigned reads[WEIGHT_KINDS] = {TLF_READS(raw), TLF_READS(prepacked), TLF_READS(nvfp4),
+                                             TLF_READS(mxfp4), TLF_READS(int4)};
+
+static void try_choices(call c, const tlf_variant *v) {
+    const char *name = v->name;
+    const char *const of_hopper[] = {",splits=2", ",cluster=2", ",stages=2", ",queue=2",
+                                     ",tokens=16"};
+    SERVES(c, name, ",band=3");
+    REFUSES(c, name, ",splits=1024", "splits");
+    REFUSES(c, name, ",cluster=64", "cluster=64");
+    for (int i = 0; i < TLF_COUNT(of_hopper); i++) {
+        if (v->family == TLF_FAMILY_sm90)
+            SERVES(c, name, of_hopper[i]);
+        else
+            REFUSES(c, name, of_hopper[i], of_hopper[i] + 1);
+    }
+    if (v->family != TLF_FAMILY_sm90)
+        return;
+    REFUSES(c, name, ",tokens=17", "tokens=17");
+    REFUSES(c, name, ",tokens=1024", "tokens=1024");
+    REFUSES(c, name, ",stages=1024", "stages");
+    REFUSES(c, name, ",splits=2,queue=2", "splits=2");
+}
+
+static call either_call(bool experts, weights kind, tlf_precision precision) {
+    return experts ? experts_call(TLF_F16, kind, precision, 100, 2, (layer){320, 4096, true, 4})
+                   : layer_call(TLF_F16, kind, precision, 100, (layer){300, 4096, false, 0});
+}
+
+TEST(gemm_variants_alone_and_in_a_layer_of_experts) {
     EACH_VARIANT(v, tlf_gemm_variants) {
-        use_gpu();
-        const char *name = v->name;
-        for (tlf_nvfp4_layout layout = 0; layout <= TLF_NVFP4_PREPACKED_V1; layout++) {
-            call c = gemm_call(TLF_F16, layout, 100, 300, 4096);
-            if (!(v->features & TLF_GEMM_raw) != (layout == TLF_NVFP4_PREPACKED_V1)) {
-                REFUSES(c, name, "", name);
+        for (int trial = 0; trial < 2 * WEIGHT_KINDS; trial++) {
+            use_gpu();
+            weights kind = (weights)(trial / 2);
+            call c = either_call(trial % 2, kind, TLF_FP8);
+            if (!(v->features & reads[kind])) {
+                REFUSES(c, v->name, "", v->name);
                 continue;
             }
-            c.exec.variant = "sm80_t16_r64_raw,splits=1"; /* as tuning files of version 1 have it */
-            if (layout == TLF_NVFP4_PLAIN)
-                SUCCEEDS(provide_workspace(&c, &(tlf_call_info){0}));
-            SERVES(c, name, ",band=3");
-            bool hopper = v->family == TLF_FAMILY_sm90;
-            tlf_status status = hopper ? TLF_OK : TLF_UNSUPPORTED;
-            force(HERE, c, name, ",splits=2", status, hopper ? "" : "splits=2");
-            force(HERE, c, name, ",stages=2", status, hopper ? "" : "stages=2");
-            REFUSES(c, name, ",splits=1024", "splits");
-            REFUSES(c, name, ",cluster=64", "");
+            try_choices(c, v);
+            c = either_call(trial % 2, kind, TLF_EXACT);
+            if (tlf_gemm_in_fp8(v))
+                REFUSES(c, v->name, "", "expected the precision TLF_FP8");
+            else
+                SERVES(c, v->name, "");
         }
     }
+}
+
+TEST(a_gpu_refuses_plain_mxfp4) {
+    use_gpu();
+    call good = sample_call(MATRIX_GEMM);
+    const tlf_matrix *b = good.matrix_gemm.b;
+    UNSUPPORTED("prepack", c.matrix_gemm.b = matrix_like(*b, TLF_PLAIN, 0, b->rows, b->k));
 }
 
 TEST(block_sparse_variants) {
@@ -136,11 +169,12 @@ static void use_full_size_gpu(void) {
 TEST(a_small_typical_n_keeps_short_blocks_out_of_stacks) {
     use_full_size_gpu();
     call create = create_call(TLF_F16, 2048, 2048, 32, 32, 30);
+    create.create.typical_n = 8192;
     SUCCEEDS(submit(&create));
-    CHECK(strstr(choice_for(16).variant, "_h32x8_"));
+    CHECK(strchr(choice_for(16).variant, 'x'));
     create.create.typical_n = 16;
     SUCCEEDS(submit(&create));
-    CHECK(strstr(choice_for(16).variant, "_h64_"));
+    CHECK(!strchr(choice_for(16).variant, 'x'));
 }
 
 TEST(blocks_of_64_are_stacked_only_for_a_wide_b) {
@@ -159,6 +193,10 @@ static const tlf_tensor *an_input_of(const call *c) {
         return &c->gemm.a;
     case QUANTIZE:
         return &c->quantize.x;
+    case MATRIX_GEMM:
+        return &c->matrix_gemm.a;
+    case MATRIX_MOE:
+        return &c->matrix_moe.x;
     default:
         return &c->matmul.b;
     }
@@ -176,13 +214,15 @@ static void check_workspace(call c, void *workspace, size_t bytes, const char *t
 
 TEST(workspaces) {
     use_gpu();
-    for (entry e = 0; e < ENTRIES; e++) {
-        if (!has_query(e))
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
+        if (!has_query(e) || e == MATRIX_QUANTIZE)
             continue;
         recorded.count = 0;
         call c = sample_call(e);
         if (e == ATTENTION)
             c.exec.variant = "sm90_d64_q64_k128_plain,splits=5";
+        if (e == MATRIX_GEMM)
+            c.matrix_gemm.a = padded(c.matrix_gemm.a, 1);
         tlf_call_info info;
         SUCCEEDS(provide_workspace(&c, &info));
         size_t bytes = info.workspace_bytes;
@@ -219,7 +259,8 @@ TEST(attention_does_without_a_workspace) {
     CHECK(spared > 100);
 }
 
-RUN(CASE(attention_does_without_a_workspace), CASE(attention_variants), CASE(nvfp4_variants),
+RUN(CASE(attention_does_without_a_workspace), CASE(attention_variants),
+    CASE(gemm_variants_alone_and_in_a_layer_of_experts), CASE(a_gpu_refuses_plain_mxfp4),
     CASE(block_sparse_variants), CASE(a_free_plan_refuses_variants_of_another_height),
     CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
     CASE(blocks_of_64_are_stacked_only_for_a_wide_b), CASE(workspaces))

@@ -1,6 +1,7 @@
 /* The tuning file: its text, and what a loaded one does to calls. The made-up GPU has no name. */
 #include "core/tuning.h"
 #include "plan/recorder.h"
+#include "support/layers.h"
 #include "support/problems.h"
 
 #include <pthread.h>
@@ -111,18 +112,37 @@ static void check_entries(call c, tlf_operator op) {
 TEST(entries_steer_each_operator) {
     use_gpu();
     check_entries(some_attention(), TLF_OP_ATTENTION);
-    check_entries(gemm_call(TLF_F16, TLF_NVFP4_PREPACKED_V1, 100, 300, 4096), TLF_OP_NVFP4_GEMM);
+    check_entries(gemm_call(TLF_F16, TLF_NVFP4_PREPACKED_V1, 100, 300, 4096), TLF_OP_GEMM);
+    layer l = {320, 4096, true, 4};
+    check_entries(layer_call(TLF_BF16, PREPACKED_MXFP4, TLF_FP8, 100, l), TLF_OP_GEMM);
+    check_entries(experts_call(TLF_BF16, PREPACKED_NVFP4, TLF_EXACT, 100, 2, l), TLF_OP_GEMM);
     call create = create_call(TLF_F16, 1024, 1024, 128, 128, 30);
     SUCCEEDS(submit(&create));
     check_entries(matmul_call(last_plan(), 512), TLF_OP_BSR_MATMUL);
 }
 
 TEST(every_key_can_be_stored) {
-    for (int trial = 0; trial < 200; trial++) {
+    call (*const draws[])(tlf_dtype) = {random_attention, random_gemm, random_layer,
+                                        random_experts};
+    for (int trial = 0; trial < 400; trial++) {
         use_gpu();
-        call c = trial % 2 ? random_attention(TLF_BF16) : random_gemm(TLF_BF16);
+        call c = draws[trial % TLF_COUNT(draws)](TLF_BF16);
         load_entry("unnamed", ask(c).problem, "retired");
         CHECK(ask(c).tuning == TLF_TUNING_STALE);
+    }
+}
+
+TEST(each_kind_of_weights_and_precision_has_its_own_key) {
+    tlf_call_info infos[4 * WEIGHT_KINDS];
+    layer l = {320, 4096, true, 4};
+    use_gpu();
+    for (int i = 0; i < TLF_COUNT(infos); i++) {
+        weights kind = (weights)(i / 4);
+        tlf_precision precision = i % 2 ? TLF_FP8 : TLF_EXACT;
+        infos[i] = ask(i & 2 ? experts_call(TLF_BF16, kind, precision, 100, 2, l)
+                             : layer_call(TLF_BF16, kind, precision, 100, l));
+        for (int j = 0; j < i; j++)
+            assert_string_not_equal(infos[i].problem, infos[j].problem);
     }
 }
 
@@ -208,6 +228,7 @@ TEST(a_load_is_safe_beside_searches) {
 RUN(CASE(a_bad_file_in_the_environment_fails_calls_until_a_load),
     CASE(version_1_loads_and_its_keys_still_match),
     CASE(a_hopper_entry_is_stale_on_the_portable_path), CASE(entries_steer_each_operator),
-    CASE(every_key_can_be_stored), CASE(a_first_release_info_is_not_overrun),
-    CASE(any_editor_may_save_it), CASE(damage_is_named_and_changes_nothing),
-    CASE(mutated_text_loads_or_names_a_line), CASE(a_load_is_safe_beside_searches))
+    CASE(every_key_can_be_stored), CASE(each_kind_of_weights_and_precision_has_its_own_key),
+    CASE(a_first_release_info_is_not_overrun), CASE(any_editor_may_save_it),
+    CASE(damage_is_named_and_changes_nothing), CASE(mutated_text_loads_or_names_a_line),
+    CASE(a_load_is_safe_beside_searches))

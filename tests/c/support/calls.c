@@ -9,15 +9,20 @@ enum { MAX_PLANS = 256 };
 static const struct {
     const char *name;
     size_t size;
-} entries[ENTRIES] = {{"attention", sizeof(tlf_attention_args)},
-                      {"attention_merge", sizeof(tlf_attention_merge_args)},
-                      {"nvfp4_gemm", sizeof(tlf_nvfp4_gemm_args)},
-                      {"nvfp4_quantize", sizeof(tlf_nvfp4_quantize_args)},
-                      {"nvfp4_dequantize", sizeof(tlf_nvfp4_dequantize_args)},
-                      {"nvfp4_repack", sizeof(tlf_nvfp4_repack_args)},
-                      {"bsr_create", sizeof(tlf_bsr_create_args)},
-                      {"bsr_update", sizeof(tlf_bsr_update_args)},
-                      {"bsr_matmul", sizeof(tlf_bsr_matmul_args)}};
+} entries[ALL_ENTRIES] = {{"attention", sizeof(tlf_attention_args)},
+                          {"attention_merge", sizeof(tlf_attention_merge_args)},
+                          {"nvfp4_gemm", sizeof(tlf_nvfp4_gemm_args)},
+                          {"nvfp4_quantize", sizeof(tlf_nvfp4_quantize_args)},
+                          {"nvfp4_dequantize", sizeof(tlf_nvfp4_dequantize_args)},
+                          {"nvfp4_repack", sizeof(tlf_nvfp4_repack_args)},
+                          {"bsr_create", sizeof(tlf_bsr_create_args)},
+                          {"bsr_update", sizeof(tlf_bsr_update_args)},
+                          {"bsr_matmul", sizeof(tlf_bsr_matmul_args)},
+                          {"gemm", sizeof(tlf_gemm_args)},
+                          {"quantize", sizeof(tlf_quantize_args)},
+                          {"dequantize", sizeof(tlf_dequantize_args)},
+                          {"repack", sizeof(tlf_repack_args)},
+                          {"moe", sizeof(tlf_moe_args)}};
 
 static tlf_bsr *plans[MAX_PLANS];
 static atomic_int plan_count;
@@ -27,7 +32,8 @@ const char *name_of(entry entry) {
 }
 
 bool has_query(entry entry) {
-    return entry == ATTENTION || entry == GEMM || entry == QUANTIZE || entry == BSR_MATMUL;
+    return entry == ATTENTION || entry == GEMM || entry == QUANTIZE || entry == BSR_MATMUL ||
+           entry == MATRIX_GEMM || entry == MATRIX_QUANTIZE || entry == MATRIX_MOE;
 }
 
 call blank_call(entry entry) {
@@ -67,6 +73,16 @@ tlf_status submit_args(entry entry, const void *args) {
         return create(args);
     case BSR_UPDATE:
         return tlf_bsr_update(args);
+    case MATRIX_GEMM:
+        return tlf_gemm(args);
+    case MATRIX_QUANTIZE:
+        return tlf_quantize(args);
+    case MATRIX_DEQUANTIZE:
+        return tlf_dequantize(args);
+    case MATRIX_REPACK:
+        return tlf_repack(args);
+    case MATRIX_MOE:
+        return tlf_moe(args);
     default:
         return tlf_bsr_matmul(args);
     }
@@ -80,6 +96,12 @@ tlf_status query_args(entry entry, const void *args, tlf_call_info *info) {
         return tlf_nvfp4_gemm_query(args, info);
     case QUANTIZE:
         return tlf_nvfp4_quantize_query(args, info);
+    case MATRIX_GEMM:
+        return tlf_gemm_query(args, info);
+    case MATRIX_QUANTIZE:
+        return tlf_quantize_query(args, info);
+    case MATRIX_MOE:
+        return tlf_moe_query(args, info);
     default:
         CHECK(entry == BSR_MATMUL);
         return tlf_bsr_matmul_query(args, info);

@@ -14,7 +14,15 @@ typedef enum entry {
     BSR_CREATE,
     BSR_UPDATE,
     BSR_MATMUL,
-    ENTRIES
+    ENTRIES,
+
+    /* These take matrices by pointer. */
+    MATRIX_GEMM = ENTRIES,
+    MATRIX_QUANTIZE,
+    MATRIX_DEQUANTIZE,
+    MATRIX_REPACK,
+    MATRIX_MOE,
+    ALL_ENTRIES
 } entry;
 
 typedef struct call {
@@ -33,6 +41,11 @@ typedef struct call {
         tlf_bsr_create_args create;
         tlf_bsr_update_args update;
         tlf_bsr_matmul_args matmul;
+        tlf_gemm_args matrix_gemm;
+        tlf_quantize_args matrix_quantize;
+        tlf_dequantize_args matrix_dequantize;
+        tlf_repack_args matrix_repack;
+        tlf_moe_args matrix_moe;
         uint8_t bytes[4096]; /* leaves room for a later release's fields */
     };
 } call;

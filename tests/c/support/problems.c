@@ -1,5 +1,7 @@
 #include "support/problems.h"
 
+#include "support/matrices.h"
+
 enum { MAX_BLOCKS = 1 << 14, PATTERNS = 32 };
 
 call attention_call(tlf_dtype dtype, int64_t batch, int64_t queries, int64_t keys, int64_t heads,
@@ -139,7 +141,7 @@ call sample_call(entry entry) {
     case REPACK:
         return conversion_call(entry, 0, 5, 32);
     default:
-        return sample_bsr(entry);
+        return entry < ENTRIES ? sample_bsr(entry) : sample_in_format(entry, MXFP4_FORMAT);
     }
 }
 

@@ -29,16 +29,31 @@ TEST(constants) {
     assert_int_equal(TLF_I64, 5);
     assert_int_equal(TLF_BOOL, 6);
     assert_int_equal(TLF_U8, 7);
+    assert_int_equal(TLF_E4M3, 8);
     assert_int_equal(TLF_CPU, 0);
     assert_int_equal(TLF_CUDA, 1);
     assert_int_equal(TLF_OP_ATTENTION, 0);
     assert_int_equal(TLF_OP_NVFP4_GEMM, 1);
+    assert_int_equal(TLF_OP_GEMM, 1);
     assert_int_equal(TLF_OP_BSR_MATMUL, 2);
     assert_int_equal(TLF_NVFP4_PLAIN, 0);
     assert_int_equal(TLF_NVFP4_BLOCKED, 1);
     assert_int_equal(TLF_NVFP4_PREPACKED_V1, 2);
+    assert_int_equal(TLF_NVFP4_PREPACKED_V2, 3);
     assert_int_equal(TLF_SILU, 0);
     assert_int_equal(TLF_GELU_TANH, 1);
+    assert_int_equal(TLF_RELU_SQUARED, 2);
+    assert_int_equal(TLF_CLAMPED_SILU, 3);
+    assert_int_equal(TLF_EXACT, 0);
+    assert_int_equal(TLF_FP8, 1);
+    assert_int_equal(TLF_FORMAT_NVFP4, 0);
+    assert_int_equal(TLF_FORMAT_MXFP4, 1);
+    assert_int_equal(TLF_FORMAT_INT4, 2);
+    assert_int_equal(TLF_PLAIN, 0);
+    assert_int_equal(TLF_BLOCKED, 1);
+    assert_int_equal(TLF_PREPACKED_V1, 2);
+    assert_int_equal(TLF_PREPACKED_V2, 3);
+    assert_int_equal(TLF_MAX_GROUPS, 1024);
     assert_int_equal(TLF_UNTUNED, 0);
     assert_int_equal(TLF_TUNED, 1);
     assert_int_equal(TLF_TUNING_STALE, 2);
@@ -78,6 +93,8 @@ TEST(call_info_layout) {
     FIELD(112, char[320], problem);
     FIELD(432, int32_t, tuning);
     FIELD(436, int32_t, reserved);
+    FIELD(440, int32_t, precision);
+    FIELD(444, int32_t, reserved2);
 }
 
 TEST(device_info_layout) {
@@ -149,6 +166,105 @@ TEST(attention_merge_args_layout) {
     FIELD(72, const tlf_tensor *, lses);
     FIELD(80, tlf_tensor, out);
     FIELD(176, tlf_tensor, lse);
+}
+
+TEST(matrix_layout) {
+    tlf_matrix s;
+    MAY_GROW(440);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, int32_t, format);
+    FIELD(12, int32_t, layout);
+    FIELD(16, tlf_tensor, data);
+    FIELD(112, tlf_tensor, scales);
+    FIELD(208, tlf_tensor, zeros);
+    FIELD(304, int32_t, block);
+    FIELD(308, int32_t, scale_dtype);
+    FIELD(312, int32_t, has_zeros);
+    FIELD(316, int32_t, has_global_scale);
+    FIELD(320, float, global_scale);
+    FIELD(324, int32_t, reserved);
+    FIELD(328, tlf_tensor, global_scales);
+    FIELD(424, int64_t, rows);
+    FIELD(432, int64_t, k);
+}
+
+TEST(quantize_args_layout) {
+    tlf_quantize_args s;
+    MAY_GROW(168);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, tlf_tensor, x);
+    FIELD(152, const tlf_matrix *, out);
+    FIELD(160, int32_t, find_global_scale);
+    FIELD(164, int32_t, reserved);
+}
+
+TEST(dequantize_args_layout) {
+    tlf_dequantize_args s;
+    MAY_GROW(160);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, const tlf_matrix *, x);
+    FIELD(64, tlf_tensor, out);
+}
+
+TEST(repack_args_layout) {
+    tlf_repack_args s;
+    MAY_GROW(72);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, const tlf_matrix *, x);
+    FIELD(64, const tlf_matrix *, out);
+}
+
+TEST(gate_layout) {
+    tlf_gate s;
+    FIXED(16);
+    FIELD(0, int32_t, activation);
+    FIELD(4, float, slope);
+    FIELD(8, float, limit);
+    FIELD(12, float, offset);
+}
+
+TEST(gemm_args_layout) {
+    tlf_gemm_args s;
+    MAY_GROW(680);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, tlf_tensor, a);
+    FIELD(152, tlf_tensor, a_scale);
+    FIELD(248, const tlf_matrix *, a_matrix);
+    FIELD(256, const tlf_matrix *, b);
+    FIELD(264, const tlf_matrix *, b2);
+    FIELD(272, tlf_tensor, out);
+    FIELD(368, tlf_tensor, bias);
+    FIELD(464, tlf_tensor, bias2);
+    FIELD(560, tlf_tensor, ends);
+    FIELD(656, tlf_gate, gate);
+    FIELD(672, int32_t, activate);
+    FIELD(676, int32_t, precision);
+}
+
+TEST(moe_args_layout) {
+    tlf_moe_args s;
+    MAY_GROW(792);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, tlf_tensor, x);
+    FIELD(152, tlf_tensor, expert_ids);
+    FIELD(248, tlf_tensor, expert_weights);
+    FIELD(344, tlf_tensor, out);
+    FIELD(440, const tlf_matrix *, gate);
+    FIELD(448, const tlf_matrix *, up);
+    FIELD(456, const tlf_matrix *, down);
+    FIELD(464, tlf_tensor, gate_bias);
+    FIELD(560, tlf_tensor, up_bias);
+    FIELD(656, tlf_tensor, down_bias);
+    FIELD(752, tlf_gate, activation);
+    FIELD(768, int32_t, precision);
+    FIELD(772, int32_t, weights_first);
+    FIELD(776, int64_t, first_expert);
+    FIELD(784, int64_t, total_experts);
 }
 
 TEST(nvfp4_layout) {
@@ -277,7 +393,9 @@ TEST(bsr_product_matmul_args_layout) {
 
 RUN(CASE(constants), CASE(tensor_layout), CASE(exec_layout), CASE(call_info_layout),
     CASE(device_info_layout), CASE(variant_info_layout), CASE(attention_args_layout),
-    CASE(attention_merge_args_layout), CASE(nvfp4_layout), CASE(nvfp4_gemm_args_layout),
+    CASE(attention_merge_args_layout), CASE(matrix_layout), CASE(quantize_args_layout),
+    CASE(dequantize_args_layout), CASE(repack_args_layout), CASE(gate_layout),
+    CASE(gemm_args_layout), CASE(moe_args_layout), CASE(nvfp4_layout), CASE(nvfp4_gemm_args_layout),
     CASE(nvfp4_quantize_args_layout), CASE(nvfp4_dequantize_args_layout),
     CASE(nvfp4_repack_args_layout), CASE(bsr_create_args_layout), CASE(bsr_info_layout),
     CASE(bsr_update_args_layout), CASE(bsr_matmul_args_layout),

@@ -65,6 +65,28 @@ TEST(product) {
     ACCEPTED(P.out.strides[0] = 1, P.out.strides[1] = 40);
 }
 
+TEST(out_may_be_other_columns_of_bs_buffer) {
+    call c = sample_call(BSR_CREATE);
+    tlf_tensor both = TENSOR(TLF_F16, 64, 16), apart = TENSOR(TLF_F16, 40, 8);
+    uint16_t(*rows)[16] = both.data, before[64][16];
+    arena_poison();
+    memcpy(before, rows, sizeof before);
+    SUCCEEDS(submit(&c));
+    c = matmul_call(last_plan(), 8);
+    P.b = (tlf_tensor){rows, TLF_F16, 2, {64, 8}, {16, 1}};
+    P.out = apart;
+    SUCCEEDS(submit(&c));
+    P.out = (tlf_tensor){&rows[0][7], TLF_F16, 2, {40, 8}, {16, 1}};
+    FAILS(submit(&c), TLF_INVALID_ARGUMENT, "overlaps b");
+    P.out.data = &rows[0][8];
+    SUCCEEDS(submit(&c));
+    for (int row = 0; row < 64; row++) {
+        const uint16_t *right = row < 40 ? (uint16_t *)apart.data + 8 * row : &before[row][8];
+        assert_memory_equal(rows[row], before[row], 16);
+        assert_memory_equal(&rows[row][8], right, 16);
+    }
+}
+
 TEST(describe) {
     tlf_bsr_info info = {.struct_size = sizeof info};
     SUCCEEDS(tlf_bsr_describe(sample_call(BSR_MATMUL).matmul.a, &info));
@@ -75,4 +97,4 @@ TEST(describe) {
 }
 
 RUN(CASE(shapes_of_a_new_plan), CASE(indices_of_a_new_plan), CASE(update), CASE(product),
-    CASE(describe))
+    CASE(out_may_be_other_columns_of_bs_buffer), CASE(describe))

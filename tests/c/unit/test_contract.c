@@ -4,11 +4,12 @@
 
 #include <pthread.h>
 
-/* Each struct's size in the first release. Callers built then must keep working. */
-static const size_t first_sizes[ENTRIES] = {1168, 272, 1408, 480, 472, 696, 368, 160, 256};
+/* Each struct's size in its first release. Callers built then must keep working. */
+static const size_t first_sizes[ALL_ENTRIES] = {1168, 272, 1408, 480, 472, 696, 368,
+                                                160,  256, 680,  168, 160, 72,  792};
 
 TEST(every_sample_runs_and_writes) {
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call good = sample_call(e);
         ACCEPTED();
         CHECK(arena_untouched() == (e == BSR_CREATE || e == BSR_UPDATE));
@@ -16,7 +17,7 @@ TEST(every_sample_runs_and_writes) {
 }
 
 TEST(older_callers_work) {
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call good = sample_call(e);
         good.struct_size = first_sizes[e];
         memset(good.bytes + good.struct_size, 0xff, sizeof good.bytes - good.struct_size);
@@ -29,7 +30,7 @@ TEST(older_callers_work) {
 }
 
 TEST(newer_callers_work_until_they_set_a_new_field) {
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call good = sample_call(e);
         size_t known = good.struct_size;
         good.struct_size += 64;
@@ -40,7 +41,7 @@ TEST(newer_callers_work_until_they_set_a_new_field) {
 }
 
 TEST(info_structs_are_filled_up_to_their_size) {
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         if (!has_query(e))
             continue;
         call c = sample_call(e);
@@ -58,7 +59,7 @@ TEST(info_structs_are_filled_up_to_their_size) {
 }
 
 TEST(exec_is_checked) {
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call good = sample_call(e);
         INVALID("exec.backend is 2", c.exec.backend = 2);
         INVALID("exec.reserved is 1", c.exec.reserved = 1);
@@ -71,7 +72,9 @@ TEST(exec_is_checked) {
 }
 
 TEST(a_cuda_call_never_runs_on_the_cpu) {
-    for (entry e = 0; e <= BSR_CREATE; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
+        if (e == BSR_UPDATE || e == BSR_MATMUL) /* these run where their plan is */
+            continue;
         call good = sample_call(e);
         OUTCOME(TLF_NO_DEVICE, "", c.exec.backend = TLF_CUDA, c.exec.device = 1000);
         CHECK(strcmp(tlf_last_error(), "unset") != 0);
@@ -156,7 +159,7 @@ TEST(each_thread_has_its_own_message) {
 
 TEST(each_host_allocation_may_fail) {
     int failures = 0;
-    for (entry e = 0; e < ENTRIES; e++) {
+    for (entry e = 0; e < ALL_ENTRIES; e++) {
         call c = sample_call(e);
         for (long n = 1;; n++, failures++) {
             long live = heap_live();

@@ -90,9 +90,9 @@ TEST(the_halves_of_a_large_cache_do_not_overlap) {
 }
 
 static const tlf_variant rows[] = {{.name = "tile"}, {.name = "tile_wide"}, {.name = "other"}};
-static const tlf_variants own = {{&(tlf_variant_table){rows, 1}, &(tlf_variant_table){rows + 1, 1}},
-                                 NULL};
-static const tlf_variants foreign = {{&(tlf_variant_table){rows + 2, 1}}, NULL};
+static const tlf_variants own = {
+    .families = {&(tlf_variant_table){rows, 1}, &(tlf_variant_table){rows + 1, 1}}};
+static const tlf_variants foreign = {.families = {&(tlf_variant_table){rows + 2, 1}}};
 
 static void check_parse(const char *text, int variant, int splits, int cluster) {
     tlf_choice choice;

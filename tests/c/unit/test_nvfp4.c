@@ -21,7 +21,7 @@ static tlf_nvfp4 prepacked(int64_t rows, int64_t k) {
 TEST(plain_and_blocked_matrices) {
     call good = gemm_call(TLF_F16, TLF_NVFP4_PLAIN, M, N, K);
     INVALID("b.reserved is 1", G.b.reserved = 1);
-    INVALID("b has layout 3", G.b.layout = 3);
+    INVALID("b has layout 4", G.b.layout = 4);
     INVALID("b has layout -1", G.b.layout = -1);
     INVALID("b.data is fp16", G.b.data.dtype = TLF_F16);
     INVALID("b.scales is absent", G.b.scales = (tlf_tensor){0});
