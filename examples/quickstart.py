@@ -22,8 +22,8 @@ assert_close(out.float(), expected, rtol=2e-3, atol=2e-3)
 # silu(x @ gate.T) * (x @ up.T), on 4-bit weights.
 x = torch.randn(256, 1024, dtype=torch.float16, device=device)
 weights = torch.randn(2, 2048, 1024, device=device) / 32
-gate, up = (tilefish.quantize_nvfp4(w).prepack() for w in weights)
-out = tilefish.nvfp4_dual_gemm(x, gate, up)
+gate, up = (tilefish.quantize(w, "nvfp4").prepack() for w in weights)
+out = tilefish.gemm(x, gate, b2=up)
 
 expected = silu(x.float() @ gate.dequantize().T) * (x.float() @ up.dequantize().T)
 assert_close(out.float(), expected, rtol=1e-3, atol=1e-3)

@@ -57,30 +57,83 @@ static const field attention_merge_fields[] = {
 };
 #undef ARGS
 
-#define ARGS tlf_nvfp4_gemm_args
-static const field nvfp4_gemm_fields[] = {
+#define ARGS tlf_gemm_args
+static const field gemm_fields[] = {
     COMPOUND("a", &gemm_input_kind),
+    ROW("b", b, &matrix_kind, 0),
+    ROW("b2", b2, &matrix_kind, 0),
+    FIELD(out, UNIT_STRIDE | OUTPUT),
+    FIELD(a_scale, UNIT_STRIDE | OPTIONAL),
+    FIELD(bias, UNIT_STRIDE | OPTIONAL),
+    FIELD(bias2, UNIT_STRIDE | OPTIONAL),
+    FIELD(ends, UNIT_STRIDE | OPTIONAL),
+    ROW("activation", gate, &gate_kind, 0),
+    FLAG(activate),
+    FIELD(precision, 0),
+    VARIANT,
+    {0},
+};
+
+/* Exported programs name the three nvfp4 operators. */
+static const field nvfp4_gemm_fields[] = {
+    COMPOUND("a", &nvfp4_input_kind),
     ROW("b", b, &nvfp4_kind, 0),
     ROW("b2", b2, &nvfp4_kind, 0),
     FIELD(out, UNIT_STRIDE | OUTPUT),
     FIELD(bias, UNIT_STRIDE | OPTIONAL),
     FIELD(ends, UNIT_STRIDE | OPTIONAL),
-    FIELD(activation, 0),
+    FIELD_AS("activation", gate.activation, 0),
     VARIANT,
     {0},
 };
 #undef ARGS
 
-#define ARGS tlf_nvfp4_quantize_args
-static const field nvfp4_quantize_fields[] = {
+#define ARGS tlf_moe_args
+static const field moe_fields[] = {
+    FIELD(x, UNIT_STRIDE),
+    FIELD(expert_ids, UNIT_STRIDE),
+    FIELD(expert_weights, UNIT_STRIDE),
+    ROW("gate", gate, &matrix_kind, 0),
+    ROW("up", up, &matrix_kind, 0),
+    ROW("down", down, &matrix_kind, 0),
+    FIELD(out, UNIT_STRIDE | OUTPUT),
+    FIELD(gate_bias, UNIT_STRIDE | OPTIONAL),
+    FIELD(up_bias, UNIT_STRIDE | OPTIONAL),
+    FIELD(down_bias, UNIT_STRIDE | OPTIONAL),
+    ROW("activation", activation, &gate_kind, 0),
+    FIELD(precision, 0),
+    FLAG(weights_first),
+    FIELD(first_expert, 0),
+    FIELD(total_experts, 0),
+    VARIANT,
+    {0},
+};
+#undef ARGS
+
+#define ARGS tlf_quantize_args
+static const field quantize_fields[] = {
     FIELD(x, UNIT_STRIDE),
     COMPOUND("out", &quantized_kind),
     VARIANT,
     {0},
 };
+
+static const field nvfp4_quantize_fields[] = {
+    FIELD(x, UNIT_STRIDE),
+    COMPOUND("out", &nvfp4_quantized_kind),
+    VARIANT,
+    {0},
+};
 #undef ARGS
 
-#define ARGS tlf_nvfp4_dequantize_args
+#define ARGS tlf_dequantize_args
+static const field dequantize_fields[] = {
+    ROW("x", x, &matrix_kind, 0),
+    FIELD(out, UNIT_STRIDE | OUTPUT),
+    VARIANT,
+    {0},
+};
+
 static const field nvfp4_dequantize_fields[] = {
     ROW("x", x, &nvfp4_kind, 0),
     FIELD(out, UNIT_STRIDE | OUTPUT),
@@ -89,10 +142,10 @@ static const field nvfp4_dequantize_fields[] = {
 };
 #undef ARGS
 
-#define ARGS tlf_nvfp4_repack_args
-static const field nvfp4_repack_fields[] = {
-    ROW("x", x, &nvfp4_kind, 0),
-    ROW("out", out, &nvfp4_kind, OUTPUT),
+#define ARGS tlf_repack_args
+static const field repack_fields[] = {
+    ROW("x", x, &matrix_kind, 0),
+    ROW("out", out, &matrix_kind, OUTPUT),
     VARIANT,
     {0},
 };
@@ -133,10 +186,14 @@ static const field bsr_product_matmul_fields[] = {
     X(attention,          attention,          QUERY,       OPERATOR,     (void))                   \
     X(sdpa,               attention,          QUERY,       OPERATOR,     swap_heads_and_sequence)  \
     X(attention_merge,    attention_merge,    NO_QUERY,    OPERATOR,     (void))                   \
-    X(nvfp4_gemm,         nvfp4_gemm,         QUERY,       OPERATOR,     (void))                   \
-    X(nvfp4_quantize,     nvfp4_quantize,     QUERY,       OPERATOR,     (void))                   \
-    X(nvfp4_dequantize,   nvfp4_dequantize,   NO_QUERY,    OPERATOR,     (void))                   \
-    X(nvfp4_repack,       nvfp4_repack,       NO_QUERY,    EAGER_ONLY,   (void))                   \
+    X(gemm,               gemm,               QUERY,       OPERATOR,     (void))                   \
+    X(moe,                moe,                QUERY,       OPERATOR,     (void))                   \
+    X(quantize,           quantize,           QUERY,       OPERATOR,     (void))                   \
+    X(dequantize,         dequantize,         NO_QUERY,    OPERATOR,     (void))                   \
+    X(repack,             repack,             NO_QUERY,    OPERATOR,     (void))                   \
+    X(nvfp4_gemm,         gemm,               QUERY,       OPERATOR,     drop_unused_activation)   \
+    X(nvfp4_quantize,     quantize,           QUERY,       OPERATOR,     (void))                   \
+    X(nvfp4_dequantize,   dequantize,         NO_QUERY,    OPERATOR,     (void))                   \
     X(bsr_update,         bsr_update,         NO_QUERY,    EAGER_ONLY,   (void))                   \
     X(bsr_matmul,         bsr_matmul,         QUERY,       OPERATOR,     (void))                   \
     X(bsr_product_matmul, bsr_product_matmul, QUERY,       OPERATOR,     (void))
@@ -152,6 +209,11 @@ static void swap_heads_and_sequence(tlf_attention_args *a) {
             views[i]->strides[j] = given.strides[3 - j];
         }
     }
+}
+
+static void drop_unused_activation(tlf_gemm_args *a) {
+    if (!a->b2)
+        a->gate.activation = 0;
 }
 
 /* Adapters to `entry`, since C does not allow a call through a cast function pointer. */

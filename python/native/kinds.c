@@ -70,13 +70,16 @@ static void read_parts(call *c, const field *Py_UNUSED(f), PyObject *const *arg,
 }
 const kind parts_kind = {read_parts, 2, "Tensor[] outs, Tensor[] lses"};
 
-/* ------------------------------------------------------------------------------------ NVFP4 */
+/* --------------------------------------------------------------------------- 4-bit matrices */
 
-enum { DATA, SCALES, GLOBAL_SCALES, GLOBAL_SCALE, FACTS, NVFP4_ARGUMENTS };
+/* A matrix's arguments. The operators for NVFP4 alone lack the zeros, and the facts from FORMAT. */
+enum { DATA, SCALES, GLOBAL_SCALES, GLOBAL_SCALE, FACTS, ZEROS, MATRIX_ARGUMENTS };
+enum { LAYOUT, ROWS, K, FORMAT, BLOCK, SCALE_DTYPE, HAS_ZEROS, ALL_FACTS };
 
 #define NVFP4_SCHEMA                                                                               \
     "Tensor{written}? {name}, Tensor{written}? {name}_scales, Tensor? {name}_global_scales, "      \
     "float {name}_global_scale, SymInt[] {name}_facts"
+#define MATRIX_SCHEMA NVFP4_SCHEMA ", Tensor{written}? {name}_zeros"
 
 static bool is_absent(PyObject *const *matrix) {
     PyObject *facts = matrix[FACTS];
@@ -84,49 +87,89 @@ static bool is_absent(PyObject *const *matrix) {
                                      : PyList_Check(facts) && PyList_Size(facts) == 0;
 }
 
-static void read_nvfp4(call *c, const field *f, PyObject *const *arg, void *member) {
-    tlf_nvfp4 *x = member;
-    PyObject *facts = is_absent(arg) ? NULL : read_items(c, arg[FACTS], "facts", 3);
-    if (!facts)
-        return;
-    x->layout = (int32_t)read_integer(c, PyTuple_GetItem(facts, 0), "layout");
-    bool prepacked = x->layout >= TLF_NVFP4_PREPACKED_V1;
-    x->data = read_tensor(c, arg[DATA], f->name, (prepacked ? ALIGNED : UNIT_STRIDE) | f->needs);
+static tlf_matrix described(call *c, PyObject *object, int count) {
+    int64_t facts[ALL_FACTS] = {0};
+    PyObject *items = read_items(c, object, "facts", count);
+    for (int i = 0; items && i < count; i++)
+        facts[i] = read_integer(c, PyTuple_GetItem(items, i), "a fact");
+    Py_XDECREF(items);
+    return (tlf_matrix){.struct_size = sizeof(tlf_matrix),
+                        .format = (int32_t)facts[FORMAT],
+                        .layout = (int32_t)facts[LAYOUT],
+                        .block = (int32_t)facts[BLOCK],
+                        .scale_dtype = (int32_t)facts[SCALE_DTYPE],
+                        .has_zeros = facts[HAS_ZEROS] != 0,
+                        .rows = facts[ROWS],
+                        .k = facts[K]};
+}
+
+tlf_matrix read_facts(call *c, PyObject *facts) {
+    return described(c, facts, ALL_FACTS);
+}
+
+/* NULL if it is absent, and after a failure. */
+static tlf_matrix *matrix_of(call *c, const field *f, PyObject *const *arg, bool any_format) {
+    tlf_matrix *x = is_absent(arg) ? NULL : call_memory(c, sizeof *x);
+    if (!x)
+        return NULL;
+    *x = described(c, arg[FACTS], any_format ? ALL_FACTS : FORMAT);
+    int layout = x->layout >= TLF_PREPACKED_V1 ? ALIGNED : UNIT_STRIDE;
+    x->data = read_tensor(c, arg[DATA], f->name, layout | f->needs);
     x->scales = read_tensor(c, arg[SCALES], f->name, UNIT_STRIDE | OPTIONAL | f->needs);
+    if (any_format)
+        x->zeros = read_tensor(c, arg[ZEROS], f->name, UNIT_STRIDE | OPTIONAL | f->needs);
     x->has_global_scale = arg[GLOBAL_SCALES] == Py_None;
     if (x->has_global_scale)
         x->global_scale = read_float(c, arg[GLOBAL_SCALE], "global_scale");
     else
         x->global_scales = read_tensor(c, arg[GLOBAL_SCALES], f->name, UNIT_STRIDE);
-    if (prepacked) {
-        x->rows = read_integer(c, PyTuple_GetItem(facts, 1), "rows");
-        x->k = read_integer(c, PyTuple_GetItem(facts, 2), "k");
-    }
-    Py_DECREF(facts);
+    return x;
 }
-const kind nvfp4_kind = {read_nvfp4, NVFP4_ARGUMENTS, NVFP4_SCHEMA};
+
+static void read_matrix(call *c, const field *f, PyObject *const *arg, void *member) {
+    *(const tlf_matrix **)member = matrix_of(c, f, arg, f->kind->arguments == MATRIX_ARGUMENTS);
+}
+const kind matrix_kind = {read_matrix, MATRIX_ARGUMENTS, MATRIX_SCHEMA};
+const kind nvfp4_kind = {read_matrix, MATRIX_ARGUMENTS - 1, NVFP4_SCHEMA};
 
 static void read_gemm_input(call *c, const field *f, PyObject *const *arg, void *args) {
-    tlf_nvfp4_gemm_args *a = args;
+    tlf_gemm_args *a = args;
     if (is_absent(arg))
         a->a = read_tensor(c, arg[DATA], f->name, UNIT_STRIDE);
     else
-        read_nvfp4(c, f, arg, &a->a_nvfp4);
+        read_matrix(c, f, arg, (void *)&a->a_matrix);
 }
-const kind gemm_input_kind = {read_gemm_input, NVFP4_ARGUMENTS, NVFP4_SCHEMA};
+const kind gemm_input_kind = {read_gemm_input, MATRIX_ARGUMENTS, MATRIX_SCHEMA};
+const kind nvfp4_input_kind = {read_gemm_input, MATRIX_ARGUMENTS - 1, NVFP4_SCHEMA};
+
+#define QUANTIZED_SCHEMA                                                                           \
+    "Tensor(!) data, Tensor(!) scales, Tensor(!)? found_global_scales, Tensor? global_scales, "    \
+    "float global_scale, SymInt[] facts"
 
 static void read_quantized(call *c, const field *f, PyObject *const *arg, void *args) {
-    tlf_nvfp4_quantize_args *a = args;
-    PyObject *found = arg[2];
+    tlf_quantize_args *a = args;
+    bool any_format = f->kind->arguments > MATRIX_ARGUMENTS;
+    PyObject *found = arg[2], *zeros = any_format ? arg[6] : Py_None;
     a->find_global_scale = found != Py_None;
-    PyObject *matrix[] = {arg[0], arg[1], a->find_global_scale ? Py_None : arg[3], arg[4], arg[5]};
-    read_nvfp4(c, &(field){.name = f->name, .needs = OUTPUT}, matrix, &a->out);
-    if (a->find_global_scale) {
-        a->out.has_global_scale = 0;
-        a->out.global_scale = 0;
-        a->out.global_scales = read_tensor(c, found, f->name, UNIT_STRIDE | OUTPUT);
+    PyObject *given = a->find_global_scale ? Py_None : arg[3];
+    PyObject *matrix[] = {arg[0], arg[1], given, arg[4], arg[5], zeros};
+    tlf_matrix *out = matrix_of(c, &(field){.name = f->name, .needs = OUTPUT}, matrix, any_format);
+    if (out && a->find_global_scale) {
+        out->has_global_scale = 0;
+        out->global_scale = 0;
+        out->global_scales = read_tensor(c, found, f->name, UNIT_STRIDE | OUTPUT);
     }
+    a->out = out;
 }
-const kind quantized_kind = {read_quantized, NVFP4_ARGUMENTS + 1,
-                             "Tensor(!) data, Tensor(!) scales, Tensor(!)? found_global_scales, "
-                             "Tensor? global_scales, float global_scale, SymInt[] facts"};
+const kind quantized_kind = {read_quantized, MATRIX_ARGUMENTS + 1,
+                             QUANTIZED_SCHEMA ", Tensor(!)? zeros"};
+const kind nvfp4_quantized_kind = {read_quantized, MATRIX_ARGUMENTS, QUANTIZED_SCHEMA};
+
+static void read_gate(call *c, const field *f, PyObject *const *arg, void *member) {
+    tlf_gate *gate = member;
+    int32_kind.read(c, f, arg, &gate->activation);
+    gate->slope = read_float(c, arg[1], "slope");
+    gate->limit = read_float(c, arg[2], "limit");
+    gate->offset = read_float(c, arg[3], "offset");
+}
+const kind gate_kind = {read_gate, 4, "int {name}, float slope, float limit, float offset"};

@@ -1,5 +1,6 @@
 /* tilefish._native: the module, and its functions that take no tensors. */
 #include "calls.h"
+#include "kinds.h"
 #include "plans.h"
 #include "types.h"
 
@@ -44,16 +45,14 @@ static PyObject *load_tuning(PyObject *Py_UNUSED(module), PyObject *path) {
     return status == TLF_OK ? Py_NewRef(Py_None) : raise_status(status, tlf_last_error());
 }
 
-static PyObject *nvfp4_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
-    int layout;
-    long long rows, k;
-    if (!PyArg_ParseTuple(args, "iLL", &layout, &rows, &k))
+static PyObject *data_bytes(PyObject *Py_UNUSED(module), PyObject *facts) {
+    call c = {0};
+    tlf_matrix matrix = read_facts(&c, facts);
+    if (c.failed)
         return NULL;
-    int64_t data, scales;
-    tlf_status status = tlf_nvfp4_bytes((tlf_nvfp4_layout)layout, rows, k, &data, &scales);
-    if (status != TLF_OK)
-        return raise_status(status, tlf_last_error());
-    return Py_BuildValue("LL", (long long)data, (long long)scales);
+    int64_t data, scales, zeros;
+    tlf_status status = tlf_matrix_bytes(&matrix, &data, &scales, &zeros);
+    return status == TLF_OK ? PyLong_FromLongLong(data) : raise_status(status, tlf_last_error());
 }
 
 static PyObject *dtypes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -71,7 +70,7 @@ static PyMethodDef functions[] = {
     {"version", version, METH_NOARGS, NULL},
     {"variants", variants, METH_VARARGS, NULL},
     {"load_tuning", load_tuning, METH_O, NULL},
-    {"nvfp4_bytes", nvfp4_bytes, METH_VARARGS, NULL},
+    {"data_bytes", data_bytes, METH_O, NULL},
     {"dtypes", dtypes, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

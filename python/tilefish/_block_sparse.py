@@ -1,6 +1,10 @@
 """A planned block-sparse matrix, and its product with a dense or a block-sparse one."""
 
+import contextlib
+import functools
 import weakref
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,9 +24,28 @@ from ._blocks import (
 )
 from ._torch import delivered, product_output, require
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 # Freeing a plan waits for the device, which would spoil a graph capture. Plans that die during one
 # wait here until another is freed.
 _unfreed: list[object] = []
+
+
+def with_room(make: Callable[P, T]) -> Callable[P, T]:
+    """A plan's memory comes from the driver, which cannot reach PyTorch's idle cache.
+
+    All of `make` runs again, since a temporary of its first run would pin a segment of that cache.
+    """
+
+    @functools.wraps(make)
+    def retried(*args: P.args, **kwargs: P.kwargs) -> T:
+        with contextlib.suppress(MemoryError):
+            return make(*args, **kwargs)
+        torch.cuda.empty_cache()
+        return make(*args, **kwargs)
+
+    return retried
 
 
 class _PlanOwner:
@@ -40,6 +63,7 @@ class _PlanOwner:
 
 
 class _Product(_PlanOwner):
+    @with_room
     def __init__(self, a: "BlockSparse", b: "BlockSparse", variant: str | None) -> None:
         self._device = a._device
         if a._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -53,18 +77,20 @@ class BlockSparse(_PlanOwner):
     Making one synchronises, so do it before a graph capture, and keep it as long as the graph.
 
     Args:
-        matrix: a PyTorch matrix, sparse or dense, or a SciPy sparse one, of any size. Duplicates
-            are summed. A dense matrix keeps the blocks that are not all zero.
+        matrix: a PyTorch matrix, sparse or dense, a NumPy array or a SciPy sparse matrix.
+            Duplicates are summed. A dense matrix keeps the blocks that are not all zero.
         block: a side or (height, width). It is required unless `matrix` is BSR.
         dtype: fp16 or bf16; by default the matrix's if it is one of them, else fp16. A value that
             overflows it is an error.
         device: by default the matrix's.
         merge: whether the plan may store larger blocks, within 5 times the memory, if faster.
         typical_n: the columns of the dense operand that a GPU plan should be fastest for, such
-            as the tokens of a call. By default it favours thousands. Any number works either way.
+            as the tokens of a call. Any number works either way. By default it favours thousands,
+            and with `merge` may keep a second copy for few, within the same 5 times.
         variant: binds the plan to a kernel from `variants("bsr_matmul", device)`.
     """
 
+    @with_room
     def __init__(
         self,
         matrix: object,

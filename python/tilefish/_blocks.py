@@ -1,4 +1,4 @@
-"""Cutting PyTorch and SciPy matrices into blocks, and pruning by block.
+"""Cutting PyTorch, NumPy and SciPy matrices into blocks, and pruning by block.
 
 A sparse input is never made dense: time and memory follow its entries and the blocks they touch.
 """
@@ -82,10 +82,14 @@ def to_blocks(matrix: object, block: Pair | None, dtype: torch.dtype) -> Blocks:
         if matrix.dim() != 2 or (matrix.layout != torch.strided and matrix.dense_dim()):
             raise ValueError(f"matrix has shape {list(matrix.shape)}; expected a plain 2-D matrix")
         return _from_torch(matrix.detach(), block, dtype)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(matrix, numpy.ndarray):
+        return to_blocks(_from_numpy(matrix), block, dtype)
     scipy_sparse = sys.modules.get("scipy.sparse")
     if scipy_sparse is None or not scipy_sparse.issparse(matrix):
         raise TypeError(
-            f"matrix is of type {type(matrix).__name__}; expected a Tensor or a SciPy sparse matrix"
+            f"matrix is of type {type(matrix).__name__}; expected a Tensor, a NumPy array or a "
+            "SciPy sparse matrix"
         )
     return _from_scipy(matrix, block, dtype)
 
@@ -100,6 +104,16 @@ def _from_torch(matrix: Tensor, block: Pair | None, dtype: torch.dtype) -> Block
     entries = matrix.to_sparse_coo()
     rows, cols = entries._indices().cpu()
     return _from_entries(shape, rows, cols, entries._values(), _given(block), dtype)
+
+
+def _from_numpy(array: Any) -> Tensor:
+    """A copy, since PyTorch takes no negative strides, foreign byte order or read-only memory."""
+    if array.dtype.kind not in "biuf" or hasattr(array, "mask"):
+        raise TypeError(
+            f"matrix is a {type(array).__name__} of {array.dtype}; expected real numbers, unmasked"
+        )
+    narrow = array.dtype.kind == "f" and array.itemsize <= 4
+    return torch.from_numpy(array.astype("float32" if narrow else "float64", order="C"))
 
 
 def _from_scipy(matrix: Any, block: Pair | None, dtype: torch.dtype) -> Blocks:
@@ -202,9 +216,10 @@ def _pattern(places: Tensor, grid: Pair) -> tuple[Tensor, Tensor]:
 def _tiled(matrix: Tensor, block: Pair) -> Tensor:
     """[block rows, block columns, height, width], with zeros where a block overhangs."""
     rows, cols = grid_of(matrix.shape, block)
-    padding = (0, cols * block[1] - matrix.shape[1], 0, rows * block[0] - matrix.shape[0])
-    if any(padding):
-        matrix = torch.nn.functional.pad(matrix, padding)
+    whole = rows * block[0], cols * block[1]
+    if matrix.shape != whole:  # pad() refuses an empty side up to PyTorch 2.8
+        given, matrix = matrix, matrix.new_zeros(whole)
+        matrix[: given.shape[0], : given.shape[1]] = given
     return matrix.reshape(rows, block[0], cols, block[1]).transpose(1, 2)
 
 

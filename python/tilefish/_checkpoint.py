@@ -40,6 +40,7 @@ _PACKED_ENDINGS = ("_packed", "_blocks", "_global_scale", "_scale_2")
 _INTEGER_CODES = ("U8", "I8", "U16", "I16", "U32", "I32")
 # Activations and the KV cache stay in 16 bits, and have no use for their scales.
 _UNNEEDED_PARTS = ("input_scale", "input_global_scale", "k_scale", "v_scale")
+_SPARSE_PART = ".weight_row_offsets"  # of a BlockSparseLinear
 
 
 def _expect_type(name: str, x: Tensor, *types: torch.dtype) -> None:
@@ -168,7 +169,8 @@ class Checkpoint:
             self.unread = {name for name in self._files if not name.endswith(_UNNEEDED_PARTS)}
             self._dialects = self._find_layers()
             self._refuse_other_codes()
-            if not self._dialects:
+            is_sparse = any(name.endswith(_SPARSE_PART) for name in self._files)
+            if not (self._dialects or is_sparse):
                 raise ValueError(f"{self.path} holds no NVFP4 layer")
             self._opened = opened.pop_all()
         self.layers = self._dialects.keys()
@@ -279,4 +281,6 @@ def load_nvfp4(
     and another scheme NotImplementedError; both name the culprit.
     """
     with Checkpoint(path) as checkpoint:
+        if not checkpoint.layers:
+            raise ValueError(f"{checkpoint.path} holds no NVFP4 layer")
         return {layer: checkpoint.matrix(layer, device) for layer in checkpoint.layers}

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # The enumerations of tilefish.h.
 _BACKENDS = {"cpu": 0, "cuda": 1}
-_OPERATORS = {"attention": 0, "nvfp4_gemm": 1, "bsr_matmul": 2}
+_OPERATORS = {"attention": 0, "gemm": 1, "nvfp4_gemm": 1, "bsr_matmul": 2}
 _DTYPES = {getattr(torch, name): number for number, name in enumerate(_native.dtypes()) if name}
 _MAX_DIMS = 5
 
@@ -142,7 +142,7 @@ def product_output(
 
 
 def variants(operator: str, device: torch.device | str = "cpu") -> list[str]:
-    """The kernels that `device` can run for "attention", "nvfp4_gemm" or "bsr_matmul"."""
+    """The kernels that `device` can run for "attention", "gemm" or "bsr_matmul"."""
     device = torch.device(device)
     backend = backend_of("device", device)
     index = torch.cuda.current_device() if backend and device.index is None else device.index

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from ._attention import attention, merge_attention
-from ._nvfp4_gemm import nvfp4_gemm
+from ._gemm import gemm
 from ._torch import require
 from .nn import NVFP4GatedMLP, NVFP4Linear
 
@@ -140,16 +140,24 @@ class TensorParallelMLP(nn.Module):
             )
         first, end = blocks * rank // ranks, blocks * (rank + 1) // ranks
         rows, bias = slice(16 * first, 16 * end), down.bias if rank == 0 else None
+        gate, up = (
+            NVFP4Linear(
+                x.matrix.section(rows),
+                None if x.bias is None else x.bias[rows],
+                precision=x.precision,
+            )
+            for x in (mlp.gate_proj, mlp.up_proj)
+        )
+        columns = down.matrix.section(blocks=slice(first, end))
         self.group = group
         self.shard = NVFP4GatedMLP(
-            NVFP4Linear(mlp.gate_proj.matrix.section(rows)),
-            NVFP4Linear(mlp.up_proj.matrix.section(rows)),
-            NVFP4Linear(down.matrix.section(blocks=slice(first, end)), bias),
-            mlp.activation,
+            gate, up, NVFP4Linear(columns, bias, precision=down.precision), mlp.activation
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        down = self.shard.down_proj
-        part = nvfp4_gemm(self.shard.gated(x), down.matrix, bias=down.bias, out_dtype=torch.float32)
+        hidden, down = self.shard.gated(x), self.shard.down_proj
+        part = gemm(
+            hidden, down.matrix, bias=down.bias, precision=down.precision, out_dtype=torch.float32
+        )
         dist.all_reduce(part, group=self.group)
         return part.to(x.dtype)

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from reference import SCHEMES
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
@@ -19,6 +21,11 @@ def device(request):
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=SCHEMES)
+def scheme(request):
     return request.param
 
 

@@ -51,8 +51,8 @@ def random_mlp(device, inner):
         ref.random_nvfp4(device, *shape, global_scale=scale)[0]
         for shape, scale in (((inner, 64), 0.02), ((inner, 64), 0.1), ((48, inner), 0.05))
     )
-    bias = ref.randn(device, F16, 48)
-    return NVFP4GatedMLP(NVFP4Linear(gate), NVFP4Linear(up), NVFP4Linear(down, bias))
+    layers = (NVFP4Linear(x, ref.randn(device, F16, x.shape[0])) for x in (gate, up, down))
+    return NVFP4GatedMLP(*layers)
 
 
 def check_mlp(group, device):

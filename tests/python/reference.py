@@ -11,6 +11,7 @@ import torch
 
 import tilefish
 
+BF16 = torch.bfloat16
 NAN = float("nan")
 INF = float("inf")
 
@@ -135,7 +136,7 @@ def paged(k, v, page_size):
     return pools[0], pools[1], table.view(batch, -1).int()
 
 
-# NVFP4
+# 4-bit matrices
 
 MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E2M1 = torch.tensor(MAGNITUDES + [-float(x) for x in MAGNITUDES], dtype=torch.float64)
@@ -146,15 +147,36 @@ def random_bytes(device, *shape, low=0, high=256):
     return torch.randint(low, high, shape, device=device, dtype=torch.uint8)
 
 
-def decode(data, scales, global_scale=1.0):
-    """fp64 values from the plain layout."""
-    data = data.int()
-    codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
-    scales = E4M3.to(data.device)[scales.int()].repeat_interleave(16, -1)
-    global_scale = torch.as_tensor(global_scale, dtype=torch.float32).to(data.device).double()
+def nibbles(data):
+    return torch.stack([data.int() & 15, data.int() >> 4], -1).flatten(-2)
+
+
+def _scaled(values, global_scale):
+    global_scale = torch.as_tensor(global_scale, dtype=torch.float32).to(values.device).double()
     if global_scale.numel() > 1:
-        global_scale = global_scale.view(*data.shape[:-2], 1, 1)
-    return E2M1.to(data.device)[codes] * scales * global_scale
+        global_scale = global_scale.view(*values.shape[:-2], 1, 1)
+    return values * global_scale
+
+
+def decode(data, scales, global_scale=1.0):
+    """fp64 values from NVFP4's plain layout."""
+    scales = E4M3.to(data.device)[scales.int()].repeat_interleave(16, -1)
+    return _scaled(E2M1.to(data.device)[nibbles(data)] * scales, global_scale)
+
+
+def values_of(x):
+    """fp64 values from the plain layout of any format."""
+    if x.format == "nvfp4":
+        return decode(x.data, x.scales, x.global_scale)
+    codes, k = nibbles(x.data), x.shape[-1]
+    if x.format == "mxfp4":
+        scales = (x.scales.double() - 127).exp2().where(x.scales < 255, NAN)
+        values = E2M1.to(x.device)[codes] * scales.repeat_interleave(32, -1)
+    else:
+        group = torch.arange(k, device=x.device) // (x.group_size or k)
+        zeros = 8 if x.zeros is None else x.zeros.int()[..., group]
+        values = (codes - zeros) * x.scales.double()[..., group]
+    return _scaled(values, x.global_scale)
 
 
 def blocked(scales):
@@ -179,18 +201,108 @@ def random_nvfp4(device, *shape, global_scale=0.25, layout="plain"):
     return x.prepack() if layout == "prepacked" else x, decode(data, scales, global_scale)
 
 
-def product(a, b):
-    """a @ b.T and the same over magnitudes."""
+# The format, and `quantize`'s options.
+SCHEMES = {
+    "nvfp4": ("nvfp4", {}),
+    "mxfp4": ("mxfp4", {}),
+    "int4": ("int4", {}),
+    "int4-32-zeros": ("int4", {"group_size": 32, "zero_points": True, "scale_dtype": BF16}),
+    "int4-64": ("int4", {"group_size": 64, "scale_dtype": BF16}),
+    "int4-row-zeros": ("int4", {"group_size": None, "zero_points": True}),
+}
+
+
+def random_plain(scheme, device, *shape, global_scale=0.25):
+    """A matrix with every code. INT4's scales have 4 bits, so bf16 holds each weight exactly."""
+    (name, options), (*rows, k) = SCHEMES[scheme], shape
+    if name == "nvfp4":
+        return random_nvfp4(device, *shape, global_scale=global_scale)[0]
+    data = random_bytes(device, *rows, k // 2)
+    if name == "mxfp4":
+        scales = random_bytes(device, *rows, k // 32, low=123, high=129)
+        return tilefish.MXFP4(data, scales, global_scale)
+    size = options.get("group_size", 128)
+    groups = (*rows, math.ceil(k / (size or k)))
+    scales = (random_bytes(device, *groups, low=1, high=16) - 7.0).where(
+        torch.rand(groups, device=device) < 0.9, 15
+    )
+    scales = (scales / 16).to(options.get("scale_dtype", torch.float16))
+    zeros = random_bytes(device, *groups, high=16) if options.get("zero_points") else None
+    return tilefish.INT4(data, scales, global_scale, zeros=zeros, group_size=size)
+
+
+def random_weight(scheme, device, *shape, global_scale=0.25):
+    """A prepack, and its values in fp64."""
+    x = random_plain(scheme, device, *shape, global_scale=global_scale)
+    return x.prepack(), values_of(x)
+
+
+def e4m3(x):
+    return x.float().to(torch.float8_e4m3fn).double()
+
+
+def rows_in_fp8(a):
+    """The division is in fp64, since on a GPU PyTorch's fp32 one is inexact and would flip ties."""
+    scale = (a.double().abs().amax(-1, keepdim=True) / 448).float().clamp(min=2.0**-126)
+    return e4m3(a.float() * (1 / scale)) * scale
+
+
+def weights_in_fp8(x):
+    """The values that the FP8 kernels take for a plain NVFP4 or MXFP4 matrix."""
+    values = values_of(type(x)(x.data, x.scales))
+    unit = 6 if x.format == "nvfp4" else (x.scales.double().amax(-1, keepdim=True) - 133).exp2()
+    return _scaled(e4m3(values / unit) * unit, x.global_scale)
+
+
+def product(a, b, bias=None):
+    """a @ b.T + bias and the same over magnitudes."""
     a, b = a.double(), b.double()
-    return a @ b.mT, a.abs() @ b.abs().mT
+    bias = 0 if bias is None else bias.double()
+    return a @ b.mT + bias, a.abs() @ b.abs().mT + abs(bias)
 
 
-def gated(a, b1, b2, activation="silu"):
-    """The gated product, and how far its two sums' magnitudes can move it."""
-    (gate, gate_size), (up, up_size) = product(a, b1), product(a, b2)
+def activated(gate, size, activation):
+    """The activation, and how far its sum's magnitudes can move it."""
+    if activation == "relu_squared":
+        return gate.relu().square(), 2 * (gate.abs() + 1e-5 * size) * size
+    if isinstance(activation, tilefish.ClampedSiLU):
+        gate = gate.clamp(max=activation.limit)
+        return gate * torch.sigmoid(activation.slope * gate), 1.2 * size
     cubic = math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
-    gate = gate * torch.sigmoid(gate if activation == "silu" else cubic)
-    return gate * up, 1.2 * gate_size * up.abs() + gate.abs() * up_size
+    return gate * torch.sigmoid(gate if activation == "silu" else cubic), 1.2 * size
+
+
+def gated(a, b1, b2, activation="silu", bias=None, bias2=None):
+    """The gated product, and how far its two sums' magnitudes can move it."""
+    gate, gate_size = activated(*product(a, b1, bias), activation)
+    up, up_size = product(a, b2, bias2)
+    if isinstance(activation, tilefish.ClampedSiLU):
+        up = up.clamp(-activation.limit, activation.limit) + activation.offset
+    return gate * up, gate_size * up.abs() + gate.abs() * up_size
+
+
+def moe(
+    x, ids, weights, gate, up, down, *, gate_bias=None, up_bias=None, down_bias=None,
+    activation="silu", weights_first=False, first_expert=0, total_experts=None,
+):  # fmt: skip
+    """The layer's result, and a bound for the roundings of both products and of the sum."""
+    want = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    bound, eps = torch.zeros_like(want), 0.55 * torch.finfo(x.dtype).eps
+    for e in range(len(up)):
+        *token, slot = (ids == first_expert + e).nonzero(as_tuple=True)
+        share, rows = weights[(*token, slot)].float()[:, None], x[tuple(token)]
+        if weights_first:
+            share, rows = torch.ones_like(share), (rows * share).to(x.dtype)
+        first, second, last = (b if b is None else b[e] for b in (gate_bias, up_bias, down_bias))
+        if gate is None:
+            hidden, size = activated(*product(rows, up[e], second), activation)
+        else:
+            hidden, size = gated(rows, gate[e], up[e], activation, first, second)
+        out, magnitude = product(hidden, down[e], last)
+        error = eps * (magnitude + 2 * out.abs()) + 4e-6 * size @ down[e].abs().T + 1e-6
+        want.index_put_(token, share * out, accumulate=True)
+        bound.index_put_(token, share.abs() * error, accumulate=True)
+    return want, bound
 
 
 def assert_mlp(got, x, gate, up, down, activation="silu"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reference import NAN, assert_product, block_sparse, check_bsr, product, randn
-from tilefish import BlockSparse, bsr_matmul, prune_blocks, variants
+from tilefish import BlockSparse, _native, bsr_matmul, prune_blocks, variants
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -75,6 +75,8 @@ FORMATS = {
     "coo": lambda x: x.to_sparse_coo(),
     "bsr": lambda x: x.to_sparse_bsr((16, 16)),
     "bsr of other blocks": lambda x: x.to_sparse_bsr((8, 4)),
+    "numpy": lambda x: x.numpy(),
+    "numpy, reversed and big-endian": lambda x: x.flip(0).numpy().astype(">f8")[::-1],
     "scipy csr": lambda x: scipy_sparse().csr_array(x.numpy()),
     "scipy csc": lambda x: scipy_sparse().csc_matrix(x.numpy()),
     "scipy lil": lambda x: scipy_sparse().lil_array(x.numpy()),
@@ -115,6 +117,47 @@ def test_unsorted_duplicate_columns_and_an_empty_row(device, dtype, index_type):
 def test_duplicate_entries_are_summed_before_rounding(device):
     entries = scipy_sparse().coo_array(([1e5, 3.0, -99999.0], ([1, 0, 1], [2, 0, 2])), shape=(2, 3))
     check_bsr(BlockSparse(entries, 16, device=device), torch.tensor([[3, 0, 0], [0, 0, 1]]))
+
+
+def test_an_array_from_a_matrix_market_file(device, tmp_path):
+    path = tmp_path / "dense.mtx"
+    path.write_text("%%MatrixMarket matrix array integer general\n2 3\n1\n0\n-2\n0\n0\n7\n")
+    array = pytest.importorskip("scipy.io").mmread(path)
+    check_bsr(BlockSparse(array, 16, device=device), torch.tensor([[1, -2, 0], [0, 0, 7]]))
+    for unusable in (1j * array, array.astype(str), pytest.importorskip("numpy.ma").array(array)):
+        with pytest.raises(TypeError, match="expected real numbers"):
+            BlockSparse(unusable, 16)
+    with pytest.raises(ValueError, match="overflows"):
+        BlockSparse(10**5 * array, 16)
+
+
+@pytest.mark.parametrize("call", ["bsr_create", "bsr_product_create"])
+def test_a_plan_that_does_not_fit_is_tried_again_with_the_cache_freed(call, monkeypatch):
+    create, freed, temporaries = getattr(_native, call), [], []
+
+    def crowded(*fields):
+        if not freed:
+            temporaries.extend(weakref.ref(x) for x in fields if isinstance(x, torch.Tensor))
+            raise MemoryError("the device is full")
+        return create(*fields)
+
+    monkeypatch.setattr(_native, call, crowded)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append([x() for x in temporaries]))
+    dense = block_sparse("cpu", F16, 32, 32, (16, 16))
+    a = BlockSparse(dense, 16)
+    assert_product(bsr_matmul(a, a), *product(dense, dense.T))
+    assert freed == [[None] * len(temporaries)]
+
+
+@pytest.mark.cuda
+@pytest.mark.unpoisoned
+def test_pytorchs_idle_cache_may_hold_the_device():
+    dense = randn("cuda", F16, 8192, 8192)
+    check_bsr(BlockSparse(dense, 128), dense)  # loading kernels takes memory too
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] - dense.nbytes // 2, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.mem_get_info()[0] < dense.nbytes
+    check_bsr(BlockSparse(dense, 128), dense)
 
 
 @pytest.mark.parametrize("shape", [(40, 24), (0, 24), (40, 0)])

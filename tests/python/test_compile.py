@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import reference as ref
 import tilefish
 from reference import ints, randn
-from tilefish.nn import BlockSparseLinear, NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
+from tilefish.nn import BlockSparseLinear, GatedMLP, NVFP4Experts, NVFP4Linear, QuantizedLinear
 
 pytestmark = pytest.mark.unpoisoned
 F16 = torch.float16
@@ -31,6 +31,10 @@ def every_call(device):
     gate, up = (ref.random_nvfp4(device, 48, 256, global_scale=s)[0].prepack() for s in (0.01, 0.1))
     experts = ref.random_nvfp4(device, 3, 32, 256, global_scale=[0.5, 0.25, 0.125])[0]
     bias = randn(device, F16, 48)
+    mx = ref.random_weight("mxfp4", device, 3, 256, 256, global_scale=0.02)[0]
+    int4 = ref.random_weight("int4-32-zeros", device, 48, 256)[0]
+    ids, shares = torch.randint(4, (2, 5, 2), device=device), torch.rand(2, 5, 2, device=device)
+    clamped, old = tilefish.ClampedSiLU(limit=ref.INF), gate._repack(2)
     sparse = tilefish.BlockSparse(ref.block_sparse(device, F16, 128, 256, (64, 64)), 64)
     square = tilefish.BlockSparse(ref.block_sparse(device, F16, 128, 128, (64, 64)), 64)
 
@@ -50,6 +54,13 @@ def every_call(device):
             tilefish.nvfp4_dual_gemm(quantized, gate, up, activation="gelu_tanh"),
             tilefish.nvfp4_grouped_gemm(rows, experts, ends),
             tilefish.quantize_nvfp4(rows, 0.01, scale_layout="blocked").dequantize(F16),
+            tilefish.quantize(x, "int4", zero_points=True).dequantize(),
+            tilefish.quantize(rows, "mxfp4").dequantize(),
+            tilefish.gemm(x, int4, b2=int4, bias2=bias, activation=clamped, precision="fp8"),
+            tilefish.gemm(x, old, b2=up),
+            tilefish.gemm(x.to(torch.float8_e4m3fn), gate, a_scale=shares[..., :1]),
+            tilefish.moe(x, ids, shares, mx, mx, mx, activation=clamped, total_experts=4),
+            tilefish.moe(rows, ids[..., 0].view(-1, 1), shares[..., 0].view(-1, 1), None, mx, mx),
             tilefish.bsr_matmul(sparse, rows.T),
             tilefish.bsr_matmul(square, sparse),
         )
@@ -79,7 +90,8 @@ def test_opcheck(device):
     with Recorder() as recorder:
         calls(q)
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("tilefish::")}
-    assert {operator.name() for operator in recorder.calls} == registered
+    exported = {name for name in registered if "nvfp4" in name}  # only old programs call these
+    assert {operator.name() for operator in recorder.calls} == registered - exported
     # Tracing is the slow part, and is the same on every device.
     quick = ("test_schema", "test_autograd_registration", "test_faketensor")
     for operator, args in recorder.calls.items():
@@ -125,7 +137,9 @@ class Block(torch.nn.Module):
             return ref.random_nvfp4(device, *shape, global_scale=0.03)[0]
 
         self.qkv = NVFP4Linear(weight(192, 64), randn(device, F16, 192))
-        self.mlp = NVFP4GatedMLP(*(NVFP4Linear(weight(64, 64)) for _ in range(3)))
+        formats = ("mxfp4", "mxfp4", "int4-32-zeros")
+        plain = (ref.random_plain(name, device, 64, 64, global_scale=0.03) for name in formats)
+        self.mlp = GatedMLP(*map(QuantizedLinear, plain), tilefish.ClampedSiLU())
         self.experts = NVFP4Experts(*(weight(4, 64, 64) for _ in range(3)))
         self.sparse = BlockSparseLinear(ref.block_sparse(device, F16, 64, 64, (32, 32)), 32)
 
@@ -190,7 +204,7 @@ def test_inductor_writes_views_at_their_offsets(device):
 
     def calls(x, starts, buffer):
         x = x[1]
-        q, rows = x.view(1, -1, 2, 16), buffer.view(9, -1, 2, 16)
+        q, rows = x.view(1, -1, 2, 16), buffer.view(10, -1, 2, 16)
         _, lse = tilefish.attention(q, q, q, return_lse=True, out=rows[1:2])
         tilefish.attention_varlen(q[0], q[0], q[0], starts, starts, 9, 9, out=rows[2])
         tilefish.merge_attention([q], [lse], out=rows[3][None])
@@ -199,10 +213,11 @@ def test_inductor_writes_views_at_their_offsets(device):
         tilefish.nvfp4_grouped_gemm(x, stack, starts[1:], out=buffer[6])
         tilefish.bsr_matmul(sparse, x.T, out=buffer[7].T)
         tilefish.bsr_matmul(sparse, sparse, out=buffer[8, -32:])
+        tilefish.moe(x, (x[:, :2] > 0).int(), x[:, :2], stack, stack, stack, out=buffer[9])
 
     compiled, starts = torch.compile(calls, fullgraph=True), ints(device, [0, 9])
     for tokens in (40, 47):
-        x, want = randn(device, F16, 2, tokens, 32), randn(device, F16, 9, tokens, 32)
+        x, want = randn(device, F16, 2, tokens, 32), randn(device, F16, 10, tokens, 32)
         got = want.clone()
         calls(x, starts, want)
         compiled(x, starts, got)

@@ -12,7 +12,7 @@ import architectures
 import reference as ref
 import tilefish
 from models import SIZES, assert_logits, eager_copy, small_model, transformers
-from tilefish.nn import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear, convert_mlps
+from tilefish.nn import BlockSparseLinear, NVFP4Experts, NVFP4GatedMLP, NVFP4Linear, convert_mlps
 
 load_model = pytest.importorskip("tilefish.transformers").load_model
 safetensors = pytest.importorskip("safetensors.torch")
@@ -59,7 +59,7 @@ def export(model, folder, pattern=r"(_proj|\.w\d)\.weight$"):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_modelopt_folder(device, family, tmp_path, monkeypatch, capsys):
     wide = export(small_model(family, attention_bias=True), tmp_path)
-    monkeypatch.delattr(tilefish.NVFP4, "dequantize")
+    monkeypatch.delattr(tilefish.Quantized, "dequantize")
     model = load_model(tmp_path, device=device)
     assert "Loading NVFP4 model: 100%" in capsys.readouterr().err
     layer = model.model.layers[1]
@@ -119,15 +119,16 @@ def test_dense_weights_are_never_allocated(tmp_path, monkeypatch):
     assert not torch.nn.Linear(1, 1).weight.is_meta
 
 
+def gpt2():
+    config = transformers.GPT2Config(
+        vocab_size=96, n_embd=64, n_layer=2, n_head=2, initializer_range=0.1
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
 def test_convert_save_and_load(family, tmp_path):
-    if family == "gpt2":
-        config = transformers.GPT2Config(
-            vocab_size=96, n_embd=64, n_layer=2, n_head=2, initializer_range=0.1
-        )
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-    else:
-        model = small_model(family)
+    model = gpt2() if family == "gpt2" else small_model(family)
     wide = eager_copy(model.requires_grad_(False))
     for name, weight in wide.named_parameters():
         if ".mlp." in name and weight.dim() > 1 and not name.endswith("gate.weight"):
@@ -139,6 +140,52 @@ def test_convert_save_and_load(family, tmp_path):
     check(model, wide)
     model.save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=False)
     check(load_model(tmp_path, progress=False), wide)
+
+
+def with_sparse_layer(model, name):
+    """Prunes a layer of `model`, and returns the same in fp32 with a dense layer."""
+    dense = model.requires_grad_(False).get_submodule(name)
+    rows = dense.weight.T if isinstance(dense, transformers.Conv1D) else dense.weight
+    rows.copy_(tilefish.prune_blocks(rows, (48, 16), 0.5))
+    if dense.bias is not None:
+        dense.bias.normal_()
+    wide = eager_copy(model)
+    model.set_submodule(name, BlockSparseLinear.from_dense(dense, (48, 16)))
+    return wide
+
+
+def test_a_block_sparse_layer_loads_again(device, tmp_path):
+    model, name = gpt2(), "transformer.h.1.mlp.c_proj"
+    wide = with_sparse_layer(model, name)
+    model.save_pretrained(tmp_path)
+    loaded = load_model(tmp_path, device=device, progress=False)
+    assert loaded.get_submodule(name).matrix.blocks == 16
+    check(loaded, wide)
+    with pytest.raises(ValueError, match="holds no NVFP4 layer"):
+        tilefish.load_nvfp4(tmp_path)
+
+
+def test_block_sparse_beside_nvfp4_and_its_faults(tmp_path):
+    model, name = small_model("llama"), "model.layers.0.self_attn.q_proj"
+    with_sparse_layer(model, name)
+    convert_mlps(model)
+    model.save_pretrained(tmp_path)
+    got, want = load_model(tmp_path, progress=False).state_dict(), model.state_dict()
+    assert got.keys() == want.keys() and all(got[k].float().equal(want[k].float()) for k in got)
+    path = tmp_path / "model.safetensors"
+    for part, change, message in [
+        ("col_indices", lambda x: x + 4, "col_indices"),
+        ("row_offsets", lambda x: x[1:], "row_offsets"),
+        ("row_offsets", lambda x: x + 0.5, "row_offsets"),
+        ("row_offsets", None, "row_offsets is missing"),
+        ("values", lambda x: x.flatten(1), "block is"),
+    ]:
+        tensors = {key: x.clone() for key, x in want.items()}
+        x = tensors.pop(key := f"{name}.weight_{part}")
+        path.unlink()
+        save_file(tensors | ({key: change(x)} if change else {}), path)
+        with pytest.raises(ValueError, match=f"(?s){name}.*{message}"):
+            load_model(tmp_path, progress=False)
 
 
 @pytest.mark.parametrize(

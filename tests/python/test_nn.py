@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -12,9 +13,19 @@ from torch.nn.utils import parametrizations, prune
 import reference as ref
 import tilefish
 from reference import randn
-from tilefish.nn import BlockSparseLinear, NVFP4Experts, NVFP4GatedMLP, NVFP4Linear, convert_mlps
+from tilefish.nn import (
+    BlockSparseLinear,
+    Experts,
+    GatedMLP,
+    NVFP4Experts,
+    NVFP4GatedMLP,
+    NVFP4Linear,
+    QuantizedLinear,
+    convert_mlps,
+)
 
 BF16 = torch.bfloat16
+FORMATS = ("nvfp4", "mxfp4", "int4")
 
 
 class MLP(nn.Module):
@@ -104,6 +115,78 @@ def test_the_weight_of_an_absent_expert_is_not_read(device):
     assert got.equal(experts(x, index, weights.nan_to_num(0, 0)))
 
 
+def test_modules_of_every_format(device, dtype, scheme):
+    plain = [ref.random_plain(scheme, device, 3, 64, 64, global_scale=0.05) for _ in range(3)]
+    values, biases = [*map(ref.values_of, plain)], randn(device, dtype, 3, 3, 64)
+    x, activation = randn(device, dtype, 9, 64), tilefish.ClampedSiLU(limit=0.5)
+    routing = torch.randint(6, (9, 2), device=device), torch.rand(9, 2, device=device)
+    options = dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
+    options |= {"activation": activation, "first_expert": 2, "total_experts": 6}
+    got = Experts(*plain, **options)(x, *routing)
+    ref.assert_within(got, *ref.moe(x, *routing, *values, **options))
+    options = {"activation": "relu_squared", "weights_first": True}
+    got = Experts(None, *plain[1:], **options)(x, *routing)
+    ref.assert_within(got, *ref.moe(x, *routing, None, *values[1:], **options))
+
+    plain = [ref.random_plain(scheme, device, 64, 64, global_scale=0.05) for _ in range(3)]
+    gate, up, down = map(ref.values_of, plain)
+    mlp = GatedMLP(*map(QuantizedLinear, plain, biases[0]), activation)
+    hidden = mlp.gated(x)
+    ref.assert_product(hidden, *ref.gated(x, gate, up, activation, *biases[0, :2]))
+    ref.assert_product(mlp(x), *ref.product(hidden, down, biases[0, 2]))
+
+
+def test_each_module_passes_its_precision_on(monkeypatch):
+    asked = []
+    for name in ("gemm", "moe"):
+        call = getattr(tilefish, name)
+        monkeypatch.setattr(
+            f"tilefish.nn._quantized.{name}",
+            lambda *args, call=call, **more: asked.append(more["precision"]) or call(*args, **more),
+        )
+    mlp = GatedMLP.from_dense(MLP())
+    run(mlp)
+    mlp.precision = "fp8"
+    run(mlp)
+    mlp.up_proj.precision = "exact"
+    run(mlp)
+    run(Experts.from_dense([MLP()] * 2, precision="fp8"))
+    assert asked == ["exact", "exact", "fp8", "fp8", "exact", "fp8", "fp8"]
+
+
+def test_experts_take_any_routing_types_and_let_a_router_learn(device):
+    experts, x = MODULES["experts"]().to(device), randn(device, BF16, 3, 64)
+    index = torch.tensor([[0, 1], [1, 1], [2, 0]], device=device)
+    weights = torch.rand(3, 2, device=device)
+    want = experts(x, index, weights)
+    assert experts(x, index.to(torch.uint8), weights.double()).equal(want)
+    alone = torch.stack([experts(x, index[:, [j]], weights[:, :1] ** 0) for j in range(2)], 1)
+    got = experts(x, index, weights.requires_grad_())
+    got.sum().backward()
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(weights.grad, alone.float().sum(-1))
+
+
+def test_state_of_another_format_is_refused():
+    layers = [QuantizedLinear(ref.random_plain(scheme, "cpu", 16, 256)) for scheme in ref.SCHEMES]
+    for source, target in itertools.permutations(layers, 2):
+        before = target.packed.clone()
+        with pytest.raises(RuntimeError, match="weight"):
+            target.load_state_dict(source.state_dict(), strict=False)
+        assert target.packed.equal(before)
+
+
+@pytest.mark.parametrize("name", FORMATS[1:])
+def test_convert_to_another_format(name):
+    model = nn.Sequential(MLP(inner=96), StackedExperts([MLP(inner=96)]))
+    linears = model[0].gate_proj, model[0].up_proj, model[0].down_proj
+    weights = [ref.values_of(tilefish.quantize(x.weight.detach(), name)) for x in linears]
+    assert convert_mlps(model, name, precision="fp8") == ["0", "1"]
+    assert [(type(x), x.precision) for x in model] == [(GatedMLP, "fp8"), (Experts, "fp8")]
+    x = randn("cpu", BF16, 3, 64)
+    ref.assert_mlp(model[0](x), x, *weights)
+
+
 def test_block_sparse_linear(device, dtype):
     dense = nn.Linear(100, 70).to(device, dtype).requires_grad_(False)
     layer, x = BlockSparseLinear.from_dense(dense, 16, 0.6), randn(device, dtype, 2, 5, 100)
@@ -117,13 +200,15 @@ MODULES = {
     "linear": lambda: NVFP4Linear.from_dense(nn.Linear(64, 40).to(BF16)),
     "mlp": lambda: NVFP4GatedMLP.from_dense(MLP()),
     "experts": lambda: NVFP4Experts.from_dense([MLP(), MLP()]),
+    "mxfp4": lambda: GatedMLP.from_dense(MLP(bias=True, inner=96), "mxfp4", precision="fp8"),
+    "int4": lambda: Experts.from_dense([MLP(bias=True), MLP(bias=True)], "int4", zero_points=True),
     "sparse": lambda: BlockSparseLinear.from_dense(nn.Linear(64, 80).to(BF16), 16, 0.5),
 }
 
 
 def run(module, device="cpu", dtype=BF16):
     x = torch.arange(3 * 64).sin().view(3, 64).to(device, dtype)
-    if isinstance(module, NVFP4Experts):
+    if isinstance(module, Experts):
         return module(x, torch.tensor([[1], [0], [1]], device=device), x[:, :1])
     return module(x)
 
@@ -154,7 +239,7 @@ def test_casts_keep_scales_in_fp32(name):
 @pytest.mark.parametrize("name", MODULES)
 def test_type_leaves_the_stored_bytes_alone(name):
     module = MODULES[name]()
-    want = run(module)
+    want = run(module.to(BF16))
     assert run(module.type(BF16)).equal(want)
 
 
@@ -215,7 +300,7 @@ def test_state_is_in_checkpoint_layout_and_only_the_prepack_is_held():
     assert state["weight"].equal(weight.data) and state["weight_scale_2"].equal(torch.tensor(0.3))
     assert state["weight_scale"].dtype == torch.float8_e4m3fn
     assert state["weight_scale"].view(torch.uint8).equal(weight.scales)
-    assert layer.matrix.layout == "prepacked_v1"
+    assert layer.matrix.layout == "prepacked_v2"
     assert sum(x.nbytes for x in layer.buffers()) == weight.nbytes + 4
 
 
@@ -244,6 +329,10 @@ def test_new_values_for_the_same_pattern_keep_the_plan():
         ("mlp", "up_proj.weight", lambda x: x.float(), "up_proj.weight has type"),
         ("mlp", "up_proj.weight", None, "up_proj.weight is missing"),
         ("mlp", "up_proj.weight", lambda x: x.tolist(), "up_proj.weight is of type list"),
+        ("mxfp4", "up_proj.weight_scale", lambda x: x.half(), "up_proj.weight, as MXFP4: scales"),
+        ("mxfp4", "up_proj.weight_scale_2", lambda x: x * ref.INF, "global_scale is inf"),
+        ("int4", "up_proj.weight_scale", lambda x: x.bfloat16(), "scales has type"),
+        ("int4", "up_proj.weight_zero_point", None, "weight_zero_point is missing"),
         ("sparse", "weight_col_indices", lambda x: x + 9, "weight: col_indices"),
         ("sparse", "weight_values", lambda x: x[:, :8], "weight_values has shape"),
     ],
@@ -269,8 +358,14 @@ def test_state_of_another_scheme_is_refused(part):
 def test_bad_arguments():
     with pytest.raises(NotImplementedError, match="act_fn is GELU"):
         NVFP4GatedMLP.from_dense(MLP(nn.GELU()))
-    with pytest.raises(NotImplementedError, match="has a bias"):
-        NVFP4GatedMLP.from_dense(MLP(bias=True))
+    with pytest.raises(ValueError, match="only some experts' gate_proj has a bias"):
+        Experts.from_dense([MLP(bias=True), MLP()])
+    with pytest.raises(TypeError, match="weight is of type INT4; expected NVFP4"):
+        NVFP4Linear.from_dense(nn.Linear(32, 16), "int4")
+    with pytest.raises(ValueError, match="precision is 'fp4'"):
+        GatedMLP.from_dense(MLP(), precision="fp4")
+    with pytest.raises(ValueError, match="expected the format of gate_proj"):
+        GatedMLP(*(QuantizedLinear.from_dense(nn.Linear(32, 32), f) for f in FORMATS))
     with pytest.raises(ValueError, match="down_proj has shape"):
         NVFP4GatedMLP(*[MODULES["linear"]()] * 3)
     with pytest.raises(ValueError, match="multiple of 16"):
@@ -289,7 +384,9 @@ def test_bad_arguments():
         MODULES["sparse"]()([1.0] * 64)
     for name in MODULES:
         x = randn("cpu", BF16, 3, 64).requires_grad_()
-        routing = (torch.zeros(3, 1).long(), torch.ones(3, 1)) if name == "experts" else ()
+        routing = (
+            (torch.zeros(3, 1).long(), torch.ones(3, 1)) if name in ("experts", "int4") else ()
+        )
         with pytest.raises(NotImplementedError, match="requires a gradient"):
             MODULES[name]()(x, *routing)
 

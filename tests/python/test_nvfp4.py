@@ -43,7 +43,7 @@ def test_typed_data_and_scales(device):
 def test_unpack_undoes_prepack(device):
     data, scales = random_bytes(device, 2, 130, 136), random_bytes(device, 2, 130, 17)
     packed = NVFP4(data, scales, [2.0, 3.0]).prepack()
-    assert (packed.layout, packed.scales) == ("prepacked_v1", None)
+    assert (packed.layout, packed.scales) == ("prepacked_v2", None)
     plain, blocked = packed.unpack(), packed.unpack("blocked")
     assert torch.equal(plain.data, data)
     assert torch.equal(plain.scales, scales)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import reference as ref
+import tilefish
 
 F16, BF16 = torch.float16, torch.bfloat16
 QKV = "Tensor q, Tensor k, Tensor v, Tensor(a!) out, bool causal, float? scale, Tensor? mask"
@@ -72,6 +73,47 @@ def test_pickled_modules_still_open_and_run(device):
     want, magnitude = ref.product(x, block)
     got = stored["sparse"](torch.cat([ref.randn(device, BF16, 3, 16), x], 1))
     ref.assert_within(got, want + bias, torch.finfo(BF16).eps * (magnitude + bias))
+
+
+def test_version_1_takes_new_state_and_runs_beside_version_2(device):
+    path = Path(__file__).with_name("modules_v1.pt")
+    stored = torch.load(path, map_location=device, weights_only=False)
+    mlp, x = stored["mlp"], ref.randn(device, BF16, 3, 16)
+    parts = ["weight", "weight_scale", "weight_scale_2"]
+    for name in ("mlp", "experts"):
+        names = [key for key in stored[name].state_dict() if key != "down_proj.bias"]
+        assert names == [f"{layer}_proj.{p}" for layer in ("gate", "up", "down") for p in parts]
+
+    weight, values = ref.random_nvfp4(device, 16, 16)
+    new, old = tilefish.nn.NVFP4Linear(weight), stored_values(1, 16, 16).to(device)
+    mlp.up_proj.load_state_dict(new.state_dict())
+    assert mlp.up_proj.matrix.layout == "prepacked_v1"
+    ref.assert_product(mlp.gated(x), *ref.gated(x, old, values, "gelu_tanh"))
+    mlp.up_proj = new
+    ref.assert_product(mlp.gated(x), *ref.gated(x, old, values, "gelu_tanh"))
+
+    experts, routing = stored["experts"], (ref.ints(device, [[1], [0], [1]]), x[:, :1])
+    want = experts(x, *routing)
+    experts.gate_proj.load_state_dict(experts.gate_proj.state_dict(), assign=True)
+    assert experts.gate_proj.matrix.layout != experts.up_proj.matrix.layout
+    torch.testing.assert_close(experts(x, *routing), want, rtol=0.02, atol=0.02 * want.abs().max())
+
+
+def test_the_operators_of_exported_programs_run(device):
+    ops, x, facts = torch.ops.tilefish, ref.randn(device, F16, 8, 32), [0, 8, 32]
+    data, scales = (ref.random_bytes(device, 8, width) for width in (16, 2))
+    found, out = torch.empty(1, device=device), torch.empty(8, 32, device=device)
+    ops.nvfp4_quantize(x, data, scales, found, None, 1.0, facts, None)
+    values, matrix = ref.decode(data, scales, found), (data, scales, found, 1.0, facts)
+    assert values.equal(ref.values_of(tilefish.quantize_nvfp4(x)))
+    ops.nvfp4_dequantize(*matrix, out, None)
+    torch.testing.assert_close(out, values.float())
+
+    absent, out = (None, None, None, 1.0, []), torch.empty(8, 8, device=device)
+    ops.nvfp4_gemm(x, *absent[1:], *matrix, *absent, out, None, None, 1, None)
+    ref.assert_product(out, *ref.product(x, values))
+    ops.nvfp4_gemm(*matrix, *matrix, *matrix, out, None, None, 1, None)
+    ref.assert_product(out, *ref.gated(values, values, values, "gelu_tanh"))
 
 
 def imported_names(path, package):

@@ -146,6 +146,13 @@ def every_tensor(device):
             return tilefish.nvfp4_gemm(a, b.prepack(), bias=bias, out=out)
         return tilefish.nvfp4_grouped_gemm(a, b, ends, out=out)
 
+    def any_gemm(a, a_scale, bias2, **weight):
+        b = tilefish.INT4(**weight).prepack()
+        return tilefish.gemm(a.to(torch.float8_e4m3fn), b, b2=b, bias2=bias2, a_scale=a_scale)
+
+    down = ref.random_nvfp4(device, 2, 32, 16, global_scale=0.01)[0]
+    int4 = ref.random_plain("int4-row-zeros", device, 16, 32)
+
     def update(values):
         sparse = tilefish.BlockSparse(a, 16)
         sparse.update(values)
@@ -172,6 +179,14 @@ def every_tensor(device):
         }),
         (gemm, {"a": a, "out": a.new_zeros(2, 16, 16), "bias": a[0, :16], **weight}),
         (gemm, {"a": a, "out": a.new_zeros(16, 16), "ends": ints(device, [3, 16]), **weight}),
+        (partial(any_gemm, a), {
+            "a_scale": torch.rand(16, device=device), "bias2": a[0, :16], "data": int4.data,
+            "scales": int4.scales, "zeros": int4.zeros,
+        }),
+        (partial(tilefish.moe, gate=b, up=b, down=down), {
+            "x": a, "expert_ids": (a[:, :2] > 0).int(), "expert_weights": a[:, :2],
+            "gate_bias": a[:2, :16], "up_bias": a[2:4, :16], "down_bias": a[:2], "out": a.clone(),
+        }),
         (stored, weight),
         (lambda **x: tilefish.quantize_nvfp4(**x).dequantize(), {
             "x": a, "global_scale": torch.rand(1, device=device),
@@ -333,5 +348,6 @@ def test_version_is_that_of_the_header():
     assert tilefish.__version__ == ".".join(parts)
 
 
-def test_documented_examples():
-    exec("\n".join(ref.examples("python.md")), {})
+@pytest.mark.parametrize("page", ["python.md", "experts.md"])
+def test_documented_examples(page):
+    exec("\n".join(ref.examples(page)), {})

@@ -1,15 +1,19 @@
-"""Inference modules with NVFP4 or block-sparse weights, and the conversion of a model's MLPs."""
+"""Inference modules with 4-bit or block-sparse weights, and the conversion of a model's MLPs."""
 
 from ._block_sparse import BlockSparseLinear
 from ._convert import convert_mlps, fuse_mlps
 from ._dense import stacked_activation
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
+from ._quantized import Experts, GatedMLP, QuantizedLinear
 
 __all__ = [
     "BlockSparseLinear",
+    "Experts",
+    "GatedMLP",
     "NVFP4Experts",
     "NVFP4GatedMLP",
     "NVFP4Linear",
+    "QuantizedLinear",
     "convert_mlps",
     "fuse_mlps",
     "stacked_activation",

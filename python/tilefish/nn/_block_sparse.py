@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._block_sparse import BlockSparse
+from .._block_sparse import BlockSparse, with_room
 from .._blocks import Blocks, Pair, block_pair, prune_blocks, to_blocks, value_type
 from .._ops import tracing
 from .._torch import HALF_TYPES, require
@@ -29,6 +29,7 @@ class BlockSparseLinear(Stored):
     bias: nn.Parameter | None
     _typical_n = 0  # for a pickle that has none
 
+    @with_room
     def __init__(
         self,
         weight: object,
@@ -44,9 +45,10 @@ class BlockSparseLinear(Stored):
         blocks = to_blocks(weight, None if block is None else block_pair(block), dtype)
         self.out_features, self.in_features = blocks.shape
         self._plan(blocks, dtype, weight.device if isinstance(weight, Tensor) else "cpu")
-        self.register_parameter("bias", frozen_bias(bias, self.out_features, self.matrix.device))
+        self.register_parameter("bias", frozen_bias(bias, blocks.shape[:1], self.matrix.device))
 
     @classmethod
+    @with_room
     def from_dense(
         cls, linear: nn.Module, block: int | Pair, sparsity: float = 0.0, *, typical_n: int = 0
     ) -> "BlockSparseLinear":

@@ -1,15 +1,18 @@
-"""Finding a model's MLPs, and putting NVFP4 modules in their place."""
+"""Finding a model's MLPs, and putting 4-bit modules in their place."""
 
 import inspect
 import warnings
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._torch import HALF_TYPES, backend_of, require
+from .._formats import CLASSES, Format
+from .._torch import HALF_TYPES, backend_of, choose, require
 from ._dense import PROJECTIONS, activation_of, is_linear, linear_parts, stacked_activation
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
+from ._quantized import Experts, GatedMLP, QuantizedLinear
 
 _MLP_NAMES = ("mlp", "ffn", "feed_forward", "feedforward")
 
@@ -19,14 +22,15 @@ def _replace(model: nn.Module, name: str, module: nn.Module) -> None:
     setattr(model.get_submodule(parent), child, module.train(model.get_submodule(name).training))
 
 
-def _fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
-    """`mlp` as a dual GEMM, if its three NVFP4Linear layers are all that it has and does."""
+def _fused(mlp: nn.Module) -> GatedMLP | None:
+    """`mlp` as a gated GEMM, if its three quantised layers are all that it has and does."""
     layers = [getattr(mlp, name, None) for name in PROJECTIONS]
     gate, up, down = layers
     if not (
-        isinstance(gate, NVFP4Linear)
-        and isinstance(up, NVFP4Linear)
-        and isinstance(down, NVFP4Linear)
+        isinstance(gate, QuantizedLinear)
+        and isinstance(up, QuantizedLinear)
+        and isinstance(down, QuantizedLinear)
+        and gate._scheme == up._scheme
     ):
         return None
     activation = activation_of(mlp)
@@ -43,12 +47,13 @@ def _fused(mlp: nn.Module) -> NVFP4GatedMLP | None:
         except Exception:  # however it refuses the trial, it is not the plain formula
             return None
     same = isinstance(own, torch.Tensor) and own.equal(plain)
-    return NVFP4GatedMLP(gate, up, down, activation) if same else None
+    kind = NVFP4GatedMLP if all(isinstance(x, NVFP4Linear) for x in layers) else GatedMLP
+    return kind(gate, up, down, activation) if same else None
 
 
 def fuse_mlps(model: nn.Module) -> list[str]:
-    """Puts an `NVFP4GatedMLP` in place of each inner module that computes the same from three
-    `NVFP4Linear`, and returns their names."""
+    """Puts a `GatedMLP` in place of each inner module that computes the same from three
+    `QuantizedLinear`, and returns their names."""
     names = []
     for name, module in list(require("model", model, nn.Module).named_modules()):
         if name and (gated := _fused(module)):
@@ -81,11 +86,11 @@ def _dense_owners(name: str, module: nn.Module, skip: Collection[str]) -> Iterat
         yield from _dense_owners(f"{name}.{child}".lstrip("."), inner, skip)
 
 
-def _fits(name: str, *input_sizes: int) -> bool:
-    misfits = [size for size in input_sizes if size % 16]
+def _fits(name: str, step: int, *input_sizes: int) -> bool:
+    misfits = [size for size in input_sizes if size % step]
     if misfits:
         warnings.warn(
-            f"{name} stays dense: it has {misfits[0]} inputs; expected a multiple of 16",
+            f"{name} stays dense: it has {misfits[0]} inputs; expected a multiple of {step}",
             stacklevel=3,
         )
     return not misfits
@@ -103,17 +108,23 @@ def _linears(name: str, mlp: nn.Module, skip: Collection[str]) -> list[str]:
     return [full for child in children if (full := f"{name}.{child}".lstrip(".")) not in skip]
 
 
-def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
-    """Quantises the MLPs inside `model` to NVFP4, in place, and returns their names.
+def convert_mlps(
+    model: nn.Module, format: Format = "nvfp4", *, skip: Collection[str] = (), **options: Any
+) -> list[str]:
+    """Quantises the MLPs inside `model`, in place, and returns their names.
 
     An MLP is a module that has `gate_proj`, `up_proj` and `down_proj`, or whose name or class says
-    MLP, FFN or feed-forward. Its linear layers become `NVFP4Linear`, and the whole becomes an
-    `NVFP4GatedMLP` where that computes the same. Stacked experts become `NVFP4Experts`.
-    A warning names what stays dense in an MLP or among experts.
+    MLP, FFN or feed-forward. Its linear layers become `QuantizedLinear`, and the whole becomes a
+    `GatedMLP` where that computes the same. Stacked experts become `Experts`. For NVFP4 each is the
+    subclass of that name. A warning names what stays dense in an MLP or among experts.
 
     Args:
         skip: names of modules to leave dense, with all that is inside them.
+        options: `precision`, and those of `quantize`.
     """
+    step, is_nvfp4 = choose("format", format, CLASSES)._K_STEP, format == "nvfp4"
+    linear_kind = NVFP4Linear if is_nvfp4 else QuantizedLinear
+    experts_kind = NVFP4Experts if is_nvfp4 else Experts
     # Only names are kept, so that each dense weight is freed as soon as it is replaced.
     names = [name for name, _ in require("model", model, nn.Module).named_modules()]
     if isinstance(skip, str):
@@ -137,8 +148,9 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
 
     converted, explained = [], set(skip)
     for name in stacked:
-        if _fits(name, *model.get_parameter(f"{name}.down_proj").shape[1:]):
-            _replace(model, name, NVFP4Experts.from_dense(model.get_submodule(name)))
+        if _fits(name, step, *model.get_parameter(f"{name}.down_proj").shape[1:]):
+            made = experts_kind.from_dense(model.get_submodule(name), format, **options)
+            _replace(model, name, made)
             converted.append(name)
         else:
             explained.add(name)
@@ -146,8 +158,8 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
         mlp = model.get_submodule(name)
         for full in _linears(name, mlp, skip):
             layer = model.get_submodule(full)
-            if _fits(full, linear_parts(layer)[0].shape[1]):
-                _replace(model, full, NVFP4Linear.from_dense(layer))
+            if _fits(full, step, linear_parts(layer)[0].shape[1]):
+                _replace(model, full, linear_kind.from_dense(layer, format, **options))
                 converted.append(name)
             else:
                 explained.add(full)
@@ -162,7 +174,7 @@ def convert_mlps(model: nn.Module, *, skip: Collection[str] = ()) -> list[str]:
     }
     if dense:
         warnings.warn(
-            f"these stay dense, since no NVFP4 module can stand in for a "
+            f"these stay dense, since no {format.upper()} module can stand in for a "
             f"{' or '.join(sorted(set(dense.values())))} of their form: {', '.join(dense)}",
             stacklevel=2,
         )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._nvfp4_gemm import Activation
+from .._gemm import Activation
 from .._torch import require
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -56,11 +56,13 @@ def linear_parts(linear: nn.Module) -> tuple[Tensor, Tensor | None]:
     return weight.T if _is_conv1d(linear) else weight, bias
 
 
-def frozen_bias(bias: Tensor | None, rows: int, device: torch.device) -> nn.Parameter | None:
+def frozen_bias(
+    bias: Tensor | None, shape: tuple[int, ...], device: torch.device
+) -> nn.Parameter | None:
     if bias is None:
         return None
-    if require("bias", bias, Tensor).shape != (rows,):
-        raise ValueError(f"bias has shape {list(bias.shape)}; expected [{rows}]")
+    if require("bias", bias, Tensor).shape != shape:
+        raise ValueError(f"bias has shape {list(bias.shape)}; expected {list(shape)}")
     return nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)
 
 
@@ -91,7 +93,7 @@ def required_activation(name: str, module: nn.Module) -> Activation:
 
 
 def stacked_activation(experts: nn.Module) -> Activation | None:
-    """The activation of a module that an `NVFP4Experts` can stand in for; None for any other.
+    """The activation of a module that `Experts` can stand in for; None for any other.
 
     Such a module has only gate_up_proj [E, 2 I, H] and down_proj [E, H, I], and a plain gate.
     """

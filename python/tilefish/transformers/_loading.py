@@ -19,11 +19,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, GenerationCon
 from transformers.utils import logging
 
 from .. import NVFP4, Checkpoint
-from ..nn import NVFP4Experts, NVFP4Linear, fuse_mlps, stacked_activation
+from ..nn import BlockSparseLinear, NVFP4Experts, NVFP4Linear, fuse_mlps, stacked_activation
 from ._attention import NAME
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+_SPARSE_PARTS = ("weight_row_offsets", "weight_col_indices", "weight_values")
 
 
 def _skeleton(folder: Path, auto_class: Any, dtype: torch.dtype | None, attention: str) -> Any:
@@ -112,10 +113,21 @@ class _Loader:
             self._loaded[slot] = nn.Parameter(tensor, False) if is_parameter else tensor
         return self._loaded[slot]
 
-    def _linear(self, name: str, linear: Any) -> NVFP4Linear:
-        shape = linear.weight.shape
-        matrix = self._matrix(shape[::-1] if isinstance(linear, Conv1D) else shape, name)
-        return NVFP4Linear(matrix, None if linear.bias is None else self._tensor(f"{name}.bias"))
+    def _linear(self, name: str, linear: Any) -> nn.Module:
+        shape = linear.weight.shape[:: -1 if isinstance(linear, Conv1D) else 1]
+        bias = None if linear.bias is None else self._tensor(f"{name}.bias")
+        if self._layer(name):
+            return NVFP4Linear(self._matrix(shape, name), bias)
+        names = {part: f"{name}.{part}" for part in _SPARSE_PARTS}
+        state = {part: self._checkpoint.dense(self._stored(n) or n) for part, n in names.items()}
+        nothing = torch.empty(shape, layout=torch.sparse_coo, device=self._device)
+        try:
+            block = state["weight_values"].shape[1:]
+            layer = BlockSparseLinear(nothing, (*block,), bias, dtype=linear.weight.dtype)
+            layer.load_state_dict(state, strict=False)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{name} is not a block-sparse {list(shape)}: {error}") from None
+        return layer
 
     def _experts(self, name: str, module: nn.Module, activation: Any) -> nn.Module:
         """From a layer for each expert, or from layers with the experts in a leading dimension."""
@@ -153,15 +165,15 @@ class _Loader:
         activation = stacked_activation(module)
         if activation and not self._stored(f"{name}.gate_up_proj"):
             self._model.set_submodule(name, self._experts(name, module, activation).eval())
-        elif not (layer := self._layer(name)):
+        elif not (layer := self._layer(name) or self._stored(*(prefix + p for p in _SPARSE_PARTS))):
             for part in parts:
                 setattr(module, part, self._tensor(prefix + part))
         elif type(module) in (nn.Linear, Conv1D):  # a subclass may have its own forward
             self._model.set_submodule(name, self._linear(name, module).eval())
         else:
             raise NotImplementedError(
-                f"{layer} is NVFP4, and the model has a {type(module).__name__} there; "
-                "expected a Linear"
+                f"{layer} is NVFP4 or block-sparse, and the model has a {type(module).__name__} "
+                "there; expected a Linear"
             )
 
     def modules(self) -> dict[str, list[str]]:
@@ -183,8 +195,9 @@ def load_model(
 ) -> Any:
     """The transformers model in a ModelOpt or compressed-tensors folder, ready for inference.
 
-    NVFP4 layers become `tilefish.nn` modules, and FP8 layers are decoded to `dtype`. Faults in the
-    checkpoint raise as in `load_nvfp4`, and tensors that the model has no place for give a warning.
+    NVFP4 and block-sparse layers become `tilefish.nn` modules, and FP8 layers are decoded to
+    `dtype`. Faults in the checkpoint raise as in `load_nvfp4`, and tensors that the model has no
+    place for give a warning.
 
     Args:
         dtype: of activations and of the other weights; fp16 if the checkpoint's is, else bf16.
