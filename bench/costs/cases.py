@@ -1,9 +1,10 @@
 """Random cases with the shapes of real models, each short enough to time many candidates."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from random import Random
 
-MOST_FLOPS, MOST_BYTES = 2e11, 3e8
+MOST_FLOPS, MOST_BYTES = {"attention": 2e11, "gemm": 8e11, "bsr": 2e11}, 3e8
 # Query heads, KV heads and head dim.
 HEADS = (
     (32, 8, 128), (64, 8, 128), (40, 8, 128), (28, 4, 128), (32, 4, 128), (16, 2, 128),
@@ -20,6 +21,17 @@ EXPERTS = (
     (2048, 768, 128), (2048, 512, 256), (2048, 1408, 64), (2880, 2880, 32), (4096, 1536, 32),
     (4096, 3584, 8), (7168, 2048, 16),
 )  # fmt: skip
+# The kinds of weights, and how often each is drawn.
+WEIGHTS = {
+    "--prepacked 2": 8,
+    "--prepacked 2 --precision fp8": 8,
+    "--format mxfp4 --prepacked 2": 3,
+    "--format mxfp4 --prepacked 2 --precision fp8": 4,
+    "--format int4 --prepacked 2": 2,
+    "--format int4 --prepacked 2 --block 32 --zeros": 1,
+    "--prepacked 1": 2,
+    "--layout plain": 2,
+}
 
 # Flags, and at most the flops and the bytes of one call.
 Drawn = tuple[str, float, float]
@@ -86,27 +98,40 @@ def mixed(rng: Random) -> Drawn:
     return _attention(rng, batch, chunk, chunk + size(rng, 256, 8192), flags, share)
 
 
-def _gemm(m: int, n: int, k: int, gated: bool, groups: int = 0) -> Drawn:
-    flags = f"nvfp4 --m {m} --n {n} --k {k} --dtype bf16 --layout prepacked" + " --gated" * gated
+def _routed(rng: Random, slots: int, groups: int) -> str:
+    """Each group's rows, from a router that is even or has its favourites."""
+    skew = rng.choice((0, 0.3, 0.7))
+    popularity = [rng.lognormvariate(0, skew) for _ in range(groups)]
+    rows = Counter(rng.choices(range(groups), popularity, k=slots))
+    return ",".join(str(rows[group]) for group in range(groups))
+
+
+def _gemm(rng: Random, m: int, n: int, k: int, gated: bool, groups: int = 0) -> Drawn:
+    kind = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+    flags = f"gemm --m {m} --n {n} --k {k} {kind}" + " --gated" * gated
+    # A layer of experts rounds its tokens as it gathers them.
+    rounded = "fp8" in kind and (gated if groups else rng.random() < 0.15)
+    flags += " --dtype e4m3 --a-scale" if rounded else " --dtype bf16"
     if groups:
-        flags += f" --groups {groups} --ends random"
+        flags += f" --group-rows {_routed(rng, m, groups)}"
     weights = (1 + gated) * n * k
     return flags, 2 * m * weights, max(groups, 1) * weights * 9 / 16 + 2 * m * (n + k)
 
 
 def linear(rng: Random) -> Drawn:
     (hidden, qkv, mlp), ranks = rng.choice(DENSE), rng.choice((1, 1, 1, 2, 4))
-    qkv, heads, mlp = (width // ranks // 16 * 16 for width in (qkv, hidden, mlp))
+    qkv, heads, mlp = (width // ranks // 32 * 32 for width in (qkv, hidden, mlp))
     n, k, gated = rng.choice(
         ((qkv, hidden, False), (hidden, heads, False), (mlp, hidden, True), (hidden, mlp, False))
     )
-    return _gemm(size(rng, 1, 64) if rng.random() < 0.25 else size(rng, 32, 8192), n, k, gated)
+    m = size(rng, 1, 64) if rng.random() < 0.3 else min(size(rng, 32, 12000), 8192)
+    return _gemm(rng, m, n, k, gated)
 
 
 def experts(rng: Random) -> Drawn:
     hidden, width, groups = rng.choice(EXPERTS)
     n, k, gated = rng.choice(((width, hidden, True), (hidden, width, False)))
-    return _gemm(size(rng, 8, 32768, 4), n, k, gated, groups)
+    return _gemm(rng, size(rng, 8, 32768 if groups < 256 else 16384, 4), n, k, gated, groups)
 
 
 def sparse(rng: Random) -> Drawn:
@@ -128,10 +153,9 @@ KINDS: dict[str, tuple[Callable[[Random], Drawn], ...]] = {
 
 
 def draw(operator: str, count: int, seed: int) -> Iterator[str]:
-    """The kinds take turns, so that any beginning of the list has them all."""
     rng, kinds = Random(seed), KINDS[operator]
     for number in range(count):
         flops = moved = float("inf")
-        while flops > MOST_FLOPS or moved > MOST_BYTES:
+        while flops > MOST_FLOPS[operator] or moved > MOST_BYTES:
             flags, flops, moved = kinds[number % len(kinds)](rng)
         yield flags.strip()

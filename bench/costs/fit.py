@@ -23,8 +23,9 @@ LEAST_MOVE = 0.01
 @dataclass
 class Case:
     flags: str
+    bandwidth: float
     search: int
-    us: dict[str, float]
+    us: dict[str, float]  # by full name
     searches: list[int]  # one for each of `us`
 
 
@@ -47,13 +48,18 @@ def read(model: Model, paths: Iterable[Path]) -> tuple[list[Case], int]:
                 raise Refused(f"{path}:{number} is from a GPU of {sms} SMs; the model has {SMS}")
     cases, refused = [], 0
     for (flags, bandwidth), times in timings.items():
-        case = Case(flags, model.search(flags, None, bandwidth), {}, [])
+        case, searches = Case(flags, bandwidth, model.search(flags, None, bandwidth), {}, []), {}
+        times.pop("", None)  # the library's own choice, which is not named
         for variant, us in times.items():
             try:
-                case.searches.append(model.search(flags, variant, bandwidth))
-                case.us[variant] = us
+                search, name = model.plan(flags, variant, bandwidth)
             except Refused:
                 refused += 1
+                continue
+            # A choice that was left open must not move with the costs.
+            searches[name] = search if name == variant else model.search(flags, name, bandwidth)
+            case.us[name] = us
+        case.searches.extend(searches.values())
         cases.append(case)
     return [case for case in cases if len(case.us) > 1], refused
 
@@ -116,8 +122,8 @@ def fit(model: Model, cases: Sequence[Case]) -> Floats:
 @dataclass
 class Pick:
     case: Case
-    variant: str  # the cheapest that was timed
-    timed: bool  # whether that is the planner's very pick
+    variant: str  # the planner's pick or, if that was not timed, the cheapest that was
+    timed: bool
 
     @property
     def best(self) -> str:
@@ -132,8 +138,9 @@ def picks(model: Model, cases: Sequence[Case], values: Floats) -> list[Pick]:
     start, found = model.values, []
     model.set(values)
     for case in cases:
-        offers = list(model.offers(case.search))
-        if variant := next((name for name in offers if name in case.us), None):
-            found.append(Pick(case, variant, variant == offers[0]))
+        first = next(iter(model.offers(case.search)))
+        pick = model.plan(case.flags, first, case.bandwidth)[1]
+        cheapest = list(case.us)[model.price(case.searches).argmin()]
+        found.append(Pick(case, pick if pick in case.us else cheapest, pick in case.us))
     model.set(start)
     return found

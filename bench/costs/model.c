@@ -9,6 +9,7 @@
 #include "core/planner.h"
 #include "cuda/scope.h"
 #include "device.h"
+#include "gemm/variants.h"
 #include "options.h"
 #include "plan/h100.h"
 
@@ -41,9 +42,10 @@ const double *variant_cost(const tlf_variants *variants, const char *family, int
     return NULL;
 }
 
-typedef struct {
+typedef struct Kept {
     tlf_search search;
     tlf_gpu gpu;
+    struct Kept *rival; /* in another precision: the cheaper of the two wins */
     _Alignas(16) unsigned char shape[];
 } Kept;
 
@@ -82,12 +84,22 @@ static tlf_status succeed(void) {
 __attribute__((alias("succeed"))) __typeof__(succeed) __wrap_tlf_cuda_prepare,
     __wrap_tlf_cuda_launch, __wrap_tlf_cuda_upload, __wrap_tlf_cuda_synchronize;
 
+static void forget(void) {
+    while (latest) {
+        Kept *rival = latest->rival;
+        free(latest);
+        latest = rival;
+    }
+}
+
 /* With no shape_bytes, the copy is priced anew each time. */
 tlf_status __wrap_tlf_pick(tlf_search *search) {
-    free(latest);
-    latest = NULL;
+    if (search->variants != &tlf_gemm_variants)
+        forget();
     if (search->shape_bytes) {
+        Kept *rival = latest;
         latest = allocate(sizeof *latest + search->shape_bytes);
+        latest->rival = rival;
         latest->search = *search;
         latest->gpu = described;
         latest->search.gpu = &latest->gpu;
@@ -106,13 +118,16 @@ void __wrap_tlf_offer(tlf_search *search, tlf_choice choice, double cost) {
     __real_tlf_offer(search, choice, cost);
 }
 
-/* The search of a case with this variant, or with any if it is NULL. It is never freed. A case that
- * has none gives NULL, and the reason. A `bandwidth` of 0 is the H100's own. */
+/* The search of a case with this variant, or with any if it is NULL. It is never freed. `said` is
+ * the plan's full name or, for a case that has no search and gives NULL, the reason. A `bandwidth`
+ * of 0 is the H100's own. */
 Kept *keep_search(const char *name, const char *flags, const char *variant, double bandwidth,
-                  const char **reason) {
+                  const char **said) {
+    static tlf_call_info info;
     const Operator *op = find_operator(name);
-    if (!op) {
-        *reason = "there is no such operator";
+    if (!op || op == &moe_operator) {
+        *said = op ? "it has two plans; time each product as a grouped gemm"
+                   : "there is no such operator";
         return NULL;
     }
     tlf_tuning_load(NULL); /* whatever the environment names */
@@ -122,26 +137,30 @@ Kept *keep_search(const char *name, const char *flags, const char *variant, doub
     device.exec.backend = TLF_CUDA;
     Case c = case_from_flags(op, flags, (uint64_t)default_options().seed);
     Job job;
-    tlf_call_info info;
-    if (!(*reason = job_begin(&job, &c))) {
+    const char *reason = job_begin(&job, &c);
+    if (!reason) {
         job_place(&job, 1);
-        *reason = job_query(&job, variant, &info) != TLF_OK ? tlf_last_error()
-                  : latest                                  ? NULL
-                                                            : "it has no cost model";
+        reason = job_query(&job, variant, &info) != TLF_OK ? tlf_last_error()
+                 : latest                                  ? NULL
+                                                           : "it has no cost model";
     }
     job_end(&job);
     case_destroy(&c);
+    if (reason)
+        forget();
     Kept *kept = latest;
     latest = NULL;
-    if (!*reason)
-        return kept;
-    free(kept);
-    return NULL;
+    *said = reason ? reason : info.variant;
+    return kept;
 }
 
 void price(Kept *const *kept, int count, double *costs) {
-    for (int i = 0; i < count; i++)
-        costs[i] = __real_tlf_pick(&kept[i]->search) == TLF_OK ? kept[i]->search.cost : INFINITY;
+    for (int i = 0; i < count; i++) {
+        costs[i] = INFINITY;
+        for (Kept *each = kept[i]; each; each = each->rival)
+            if (__real_tlf_pick(&each->search) == TLF_OK)
+                costs[i] = fmin(costs[i], each->search.cost);
+    }
 }
 
 void list_offers(Kept *kept, Listener *each) {

@@ -91,16 +91,21 @@ class Model:
         for constant, value in zip(self.constants, np.asarray(values), strict=True):
             constant.cell.value = value
 
+    def plan(self, case: str, variant: str | None, bandwidth: float) -> tuple[int, str]:
+        """A search, and the full name of what it picks, with every choice spelt out."""
+        name, _, flags = case.encode().partition(b" ")
+        said = c_char_p()
+        kept: int | None = self._c.keep_search(
+            name, flags, variant.encode() if variant else None, c_double(bandwidth), byref(said)
+        )
+        text = (said.value or b"").decode()
+        if not kept:
+            raise Refused(f"{case}: {text}")
+        return kept, text
+
     def search(self, case: str, variant: str | None = None, bandwidth: float = 0) -> int:
         """`case` is as `tilefish bench` takes it. A `bandwidth` of 0 is the H100's own."""
-        name, _, flags = case.encode().partition(b" ")
-        reason = c_char_p()
-        kept: int | None = self._c.keep_search(
-            name, flags, variant.encode() if variant else None, c_double(bandwidth), byref(reason)
-        )
-        if not kept:
-            raise Refused(f"{case}: {(reason.value or b'').decode()}")
-        return kept
+        return self.plan(case, variant, bandwidth)[0]
 
     def price(self, searches: Sequence[int]) -> Floats:
         costs = np.empty(len(searches))

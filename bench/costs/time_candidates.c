@@ -13,20 +13,23 @@ static void expect_nothing(Job *job) {
     (void)job;
 }
 
-/* 0 if the library refuses the variant, which it then names. */
-static double time_one(Job *job, const Case *c, const char *variant, double expected) {
-    tlf_call_info info;
-    double seconds = 0;
-    tlf_status status = bench_query(job, c, variant, &info);
+typedef struct {
+    tlf_call_info info; /* names what ran, even if the list left some choices open */
+    double seconds;     /* 0 if the library refuses the variant */
+} Timed;
+
+static Timed time_one(Job *job, const Case *c, const char *variant, double expected) {
+    Timed t = {0};
+    tlf_status status = bench_query(job, c, variant, &t.info);
     if (status == TLF_UNSUPPORTED || status == TLF_INVALID_ARGUMENT) {
         complain("left out %s: %s", variant, tlf_last_error());
-        return 0;
+        return t;
     }
-    if (status != TLF_OK || job_open(job, info.workspace_bytes, WORKSPACE_GUARD) != TLF_OK ||
-        time_briefly(job, expected, INFINITY, &seconds) != TLF_OK)
+    if (status != TLF_OK || job_open(job, t.info.workspace_bytes, WORKSPACE_GUARD) != TLF_OK ||
+        time_briefly(job, expected, INFINITY, &t.seconds) != TLF_OK)
         fatal(EXIT_DEVICE, "%s", tlf_last_error());
     job_close(job);
-    return seconds;
+    return t;
 }
 
 /* The library's own choice runs first, to size the samples and to wake the GPU. A line is printed
@@ -34,15 +37,11 @@ static double time_one(Job *job, const Case *c, const char *variant, double expe
 static int time_all(Job *job, const Case *c, const Variants *variants, const Options *options) {
     (void)variants;
     (void)options;
-    struct {
-        const char *variant;
-        double seconds;
-    } *timed = allocate_zeros(strlen(candidates) + 1, sizeof *timed);
-    double expected = time_one(job, c, "", 1e-4);
+    Timed *timed = allocate_zeros(strlen(candidates) + 1, sizeof *timed);
+    double expected = time_one(job, c, "", 1e-4).seconds;
     int count = 0;
     while (candidates) {
-        timed[count].variant = strsep(&candidates, ";");
-        timed[count].seconds = time_one(job, c, timed[count].variant, expected);
+        timed[count] = time_one(job, c, strsep(&candidates, ";"), expected);
         count += timed[count].seconds > 0;
     }
     Text flags = {0};
@@ -54,7 +53,7 @@ static int time_all(Job *job, const Case *c, const Variants *variants, const Opt
     print_json_string(flags.data);
     printf(",\"us\":{");
     for (int i = 0; i < count; i++) {
-        print_json_string(timed[i].variant);
+        print_json_string(timed[i].info.variant);
         printf(":%.4g%s", 1e6 * timed[i].seconds, i + 1 < count ? "," : "");
     }
     puts("}}");
@@ -80,13 +79,20 @@ static int time_line(char *line, const Options *options) {
 int main(int argc, char **argv) {
     char *end = NULL, *line = NULL;
     double seconds = argc == 2 ? strtod(argv[1], &end) : 0, deadline = now_seconds() + seconds;
-    if (!(seconds > 0) || *end)
+    if (!end || *end || !(seconds > 0))
         fatal(EXIT_USAGE, "usage: time_candidates SECONDS < LIST > TIMINGS");
     Options options = default_options();
     snprintf(options.device, sizeof options.device, "cuda");
     int code = options_open_device(&options);
-    for (size_t size = 0; !code && now_seconds() < deadline && getline(&line, &size, stdin) > 0;)
-        code = time_line(line, &options);
+    int late = 0;
+    for (size_t size = 0; !code && getline(&line, &size, stdin) > 0;) {
+        if (now_seconds() < deadline)
+            code = time_line(line, &options);
+        else
+            late++;
+    }
+    if (late)
+        complain("no time was left for the last %d cases", late);
     free(line);
     return code;
 }

@@ -24,10 +24,10 @@ def decoding(rng: Random) -> str:
     return attention(rng, decode=True)
 
 
-def nvfp4(rng: Random) -> str:
+def gemm(rng: Random) -> str:
     return (
-        f"nvfp4 --m {size(rng, 1, 3000)} --n {size(rng, 1024, 16384, 128)} "
-        f"--k {size(rng, 1024, 12288, 128)} --gated {rng.randrange(2)} --layout prepacked"
+        f"gemm --m {size(rng, 1, 3000)} --n {size(rng, 1024, 16384, 128)} "
+        f"--k {size(rng, 1024, 12288, 128)} --gated {rng.randrange(2)} --prepacked 2"
     )
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     seed = parser.parse_args().seed
     rng = Random(seed)
     print(f"# python bench/tuning/draw.py --seed {seed}")
-    for draw in (attention,) * 4 + (decoding,) * 3 + (nvfp4,) * 7 + (bsr,) * 6:
+    for draw in (attention,) * 4 + (decoding,) * 3 + (gemm,) * 7 + (bsr,) * 6:
         print(f"{draw(rng)} --dtype {rng.choice(('f16', 'bf16'))}")
 
 

@@ -9,7 +9,7 @@ np = pytest.importorskip("numpy")
 pytest.importorskip("scipy")
 
 from costs import cases  # noqa: E402
-from costs.__main__ import shortlist  # noqa: E402
+from costs.__main__ import listed, shortlist  # noqa: E402
 from costs.fit import fit, picks, read  # noqa: E402
 from costs.model import Model, Refused, rewritten  # noqa: E402
 
@@ -29,11 +29,11 @@ def line(case, us, **more):
 def test_a_fit_finds_the_picks_of_moved_costs(model, operator, tmp_path):
     start, rng, lines = model.values, np.random.default_rng(0), []
     searches = {case: model.search(case) for case in cases.draw(operator, 60, seed=1)}
-    listed = {case: shortlist(model.offers(search), 16) for case, search in searches.items()}
+    names = {case: shortlist(model.offers(search), 16) for case, search in searches.items()}
     model.set(start * np.exp(rng.normal(0, 0.3, len(start))))
     for case, search in searches.items():
         costs, unit = model.offers(search), rng.uniform(0.5, 2) / 1700
-        lines.append(line(case, {name: unit * costs[name] for name in listed[case]}))
+        lines.append(line(case, {name: unit * costs[name] for name in names[case]}))
     model.set(start)
     (tmp_path / "timings.jsonl").write_text("".join(lines))
 
@@ -63,10 +63,36 @@ def test_a_timing_is_priced_at_its_own_memory_speed(model):
 
 
 def test_a_variant_that_is_gone_is_counted(model, tmp_path):
-    names = ["sm90_gone", *list(model.offers(model.search(DECODE)))[:2]]
+    offers = list(model.offers(model.search(DECODE)))[:2]
+    names = ["sm90_gone", *(model.plan(DECODE, name, 0)[1] for name in offers)]
     (tmp_path / "t").write_text(line(DECODE, dict.fromkeys(names, 1.0)))
     (case,), refused = read(model, [tmp_path / "t"])
     assert refused == 1 and list(case.us) == names[1:]
+
+
+def test_fp8_competes_with_exact(model):
+    for tokens in (1, 4096):
+        case = f"gemm --m {tokens} --prepacked 2 --precision fp8"
+        search, pick = model.plan(case, None, 0)
+        names = shortlist(model.offers(search), 20)
+        assert {"_fp8" in name for name in names} == {False, True}
+        assert model.plan(case, names[0], 0)[1] == pick
+
+
+def test_short_cases_are_listed_first_and_given_candidates_are_kept(model):
+    long, middle, short = (f"gemm --m {m} --prepacked 2" for m in (8192, 512, 1))
+    lines = listed(model, [long, "# none", f"{middle};mine,splits=2", f"{short}  # one token"], 5)
+    assert [line.split(";")[0] for line in lines] == [short, middle, long]
+    assert lines[1] == f"{middle};mine,splits=2" and lines[2].count(";") == 5
+
+
+def test_a_name_may_leave_choices_open(model, tmp_path):
+    case = "gemm --m 300 --prepacked 2"
+    pick = model.plan(case, None, 0)[1]
+    name = pick.partition(",")[0]
+    (tmp_path / "t").write_text(line(case, {name: 3.0, f"{name},tokens=16,band=3": 2.0}))
+    (found,) = picks(model, read(model, [tmp_path / "t"])[0], model.values)
+    assert (found.variant, found.timed, found.regret) == (pick, True, 1.5)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +102,7 @@ def test_a_variant_that_is_gone_is_counted(model, tmp_path):
         (line(DECODE, {"a": 0}), "t:1 is not a line"),
         (line(DECODE, {"a": 1}, sms=114), "a GPU of 114 SMs"),
         (line("nothing --m 1", {"a": 1}), "no such operator"),
+        (line("moe --tokens 1", {"a": 1}), "as a grouped gemm"),
     ],
 )
 def test_bad_timings_are_refused(model, tmp_path, text, message):

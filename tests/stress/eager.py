@@ -1,4 +1,4 @@
-"""The stress tests that need PyTorch. Usage: eager.py DEVICE SEED PART...
+"""The stress tests that need PyTorch. Usage: eager.py DEVICE SEED REPEATS PART...
 
 Prints one line of JSON for each part. On the CPU, the parts that need no streams run at a small
 size, as a rehearsal.
@@ -12,7 +12,9 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from itertools import cycle
 from threading import Barrier
+from unittest.mock import patch
 
 import torch
 import works
@@ -34,8 +36,14 @@ SMALL = [
     (works.key_blocks, 200, 600, 64, 64),
     (works.key_blocks, 300, 900, 128, 128),
     (works.masked, 100, 768, 128),
-    *((works.gemm, 40, 520, 2048, prepack, True) for prepack in (False, True)),
-    *((works.grouped, 300, 264, 512, 6, prepack) for prepack in (False, True)),
+    *((works.gemm, 40, 520, 2048, kind, True) for kind in ("plain", "prepack 1", "nvfp4")),
+    *((works.gemm, 40, 520, 2048, kind) for kind in ("mxfp4", "int4-32-zeros")),
+    *((works.gemm, 40, 520, 2048, kind, False, "fp8") for kind in ("nvfp4", "mxfp4")),
+    *((works.grouped, 300, 264, 512, 6, kind) for kind in ("plain", "prepack 1")),
+    (works.grouped, 300, 264, 512, 6, "nvfp4", "fp8"),
+    (works.moe, 8, 512, 256, 12, "int4"),
+    (works.moe, 600, 256, 128, 12, "nvfp4"),  # so many slots are sorted in a launch of their own
+    (works.moe, 100, 512, 256, 12, "mxfp4", "fp8"),
     (works.bsr, 512, 520, 1024, 64, 6),
     (works.bsr_product, 512, 512, 512, 64, 4),
 ]
@@ -88,7 +96,11 @@ def build(problem, variant):
 
 
 def variants_of(problem):
-    return tilefish.variants(OPERATOR_OF[problem[0]], DEVICE)
+    """These calls are too small for the planner to draw their tiles from a queue unasked."""
+    names = tilefish.variants(OPERATOR_OF[problem[0]], DEVICE)
+    if problem[0] in (works.grouped, works.moe, works.bsr):
+        names += [f"{name},queue=2" for name in names if name.startswith("sm90")]
+    return names
 
 
 def on_every_variant(tally, problems):
@@ -96,7 +108,7 @@ def on_every_variant(tally, problems):
     for problem in problems:
         for variant in [None, *variants_of(problem)] if ON_GPU else [None]:
             built = build(problem, variant)
-            key = OPERATOR_OF[problem[0]], variant
+            key = OPERATOR_OF[problem[0]], variant and variant.partition(",")[0]
             served[key] = served.get(key) or built is not None
             if built:
                 yield built
@@ -104,6 +116,12 @@ def on_every_variant(tally, problems):
     if declined := [f"{op} {name}" for (op, name), ran in served.items() if not ran]:
         tally.counts["that serve none of the problems"] = len(declined)
         print("Declined by:", *declined, sep="\n    ")
+
+
+def with_garbage(part):
+    """Fills each workspace before its call. The fill is a kernel, so `chains` must do without."""
+    fills, allocate = cycle((0xFF, 0x7F, 0x01)), tilefish._torch.workspace
+    return patch("tilefish._torch.workspace", lambda *a: allocate(*a).fill_(next(fills)))(part)
 
 
 class Neighbour:
@@ -139,12 +157,13 @@ class Neighbour:
             self.feed()
 
 
+@with_garbage
 def repeats(tally):
     neighbour = Neighbour() if ON_GPU else None
     for name, work, first in on_every_variant(tally, SMALL):
         with tally.trying(name):
             work.check(first)
-            outs = work.poisoned(1000 if ON_GPU else 2)
+            outs = work.poisoned(int(sys.argv[3]))
             for index, out in enumerate(outs):
                 if neighbour and index % 16 == 0:
                     neighbour.feed()
@@ -185,8 +204,9 @@ def threads(tally):
             tally.counts["calls"] += rounds
 
 
+@with_garbage
 def graphs(tally):
-    kinds = works.grouped, works.ragged, works.key_blocks
+    kinds = works.grouped, works.moe, works.ragged, works.key_blocks
     ragged = [p for p in SMALL if p[0] in kinds or (p[0] is works.attention and p[7:])]
     for name, work, out in on_every_variant(tally, ragged):
         with tally.trying(name):
@@ -256,10 +276,12 @@ def rewrite_between_calls(work, written, writer):
 
 def layers(count):
     """A function that passes each operator's result to the next: as activations, keys, weights and
-    sparse values in turn. It calls `pause` after each, and returns every layer's output."""
+    sparse values in turn. It calls `pause` after each, and returns two outputs of every layer."""
     dtype, side = torch.bfloat16, 256
     start, v = ref.randn(DEVICE, dtype, 2, 1, side, 2, side // 2)
     gate, up = (works.weights(DEVICE, side, side).prepack() for _ in range(2))
+    experts = [works.stored(DEVICE, "mxfp4", 4, side, side)[1] for _ in range(3)]
+    routing = torch.randint(5, (side, 2), device=DEVICE), torch.ones(side, 2, device=DEVICE)
     sparse = tilefish.BlockSparse(torch.ones(side, side), 64, dtype=dtype, device=DEVICE)
 
     def run(pause):
@@ -271,6 +293,7 @@ def layers(count):
         for _ in range(count):
             x = then(tilefish.attention(q, k, v, causal=True)).view(side, side)
             hidden = then(tilefish.nvfp4_dual_gemm(x, gate, up))
+            outs.append(then(tilefish.moe(hidden, *routing, *experts, precision="fp8")))
             weights = then(then(tilefish.quantize_nvfp4(hidden)).prepack())
             values = then(tilefish.nvfp4_gemm(x, weights))
             then(sparse.update(values.view(-1, 64, 64)))
@@ -296,7 +319,7 @@ def chains(tally):
         replay = recorded(lambda: outs[1].copy_(run(lambda: None)))
         replay()
         assert_same_bits(outs, want)
-        tally.counts["layers, eager and as a graph"] = len(want)
+        tally.counts["layers, eager and as a graph"] = len(want) // 2
 
 
 def measure(problem):
@@ -327,7 +350,9 @@ def scale(tally):
         f"Decode, {2 * unit} sequences of {tokens:,} keys, 32 heads over 4":
             lambda x: (works.attention, 2 * unit, 1, x * tokens, 32, 4, 128),
         f"NVFP4 dual GEMM, M {rows:,}, N {rows:,}, K {448 * unit:,}":
-            lambda x: (works.gemm, x * rows, rows, 448 * unit, True, True),
+            lambda x: (works.gemm, x * rows, rows, 448 * unit, "nvfp4", True),
+        f"{2 * unit} experts of {128 * unit:,} x {48 * unit}, {16 * unit} tokens":
+            lambda x: (works.moe, 16 * x * unit, 128 * unit, 48 * unit, 2 * unit, "nvfp4"),
         f"Block-sparse, {2 * rows:,}^3, block {8 * unit}, 78% sparse":
             lambda x: (works.bsr, 2 * x * rows, 2 * rows, 2 * rows, 8 * unit, 14),
     }  # fmt: skip
@@ -350,7 +375,7 @@ def huge_conversions(edge):
         small = tilefish.quantize_nvfp4(x[rows].cpu(), 0.003)
         assert torch.equal(plain.data[rows].cpu(), small.data), "the codes are not the CPU's"
         assert torch.equal(plain.scales[rows].cpu(), small.scales), "the scales are not the CPU's"
-        want = works.decoded(plain, rows)
+        want = ref.values_of(plain.section(rows))
         ref.assert_product(back[rows], want, want.abs())
         ref.assert_attention(mean[rows], (x[rows].double() + back[rows]) / 2)
 
@@ -362,8 +387,9 @@ def huge(tally):
     problems = [
         (works.attention, 1, edge // 4096 + 300, 64, 32, 8, 128),  # q and out
         (works.attention, 65, 1, edge // 65536, 8, 8, 128),  # k and v
-        (works.gemm, edge // 1024 + 300, 1024, 1024, True),  # a and out
-        *((works.gemm, 16, edge // 4096 + 304, 8192, p) for p in (False, True)),  # weights' bytes
+        (works.gemm, edge // 1024 + 300, 1024, 1024, "nvfp4"),  # a and out
+        (works.gemm, edge // 1024 + 300, 1024, 1024, "mxfp4", False, "fp8"),  # and a's copy
+        *((works.gemm, 16, edge // 4096 + 304, 8192, kind) for kind in ("plain", "nvfp4")),  # b
         (works.bsr, 1024, edge // 1024 + 304, 1024, 128, 2),  # b and out
         (works.bsr, (edge // 2**19 + 2) * 128, 8, 8192, 128, 32),  # the values
         (works.bsr_product, side, side, 128, 128, 1),  # out
@@ -384,7 +410,7 @@ def huge(tally):
 
 def main():
     parts = {f.__name__: f for f in (repeats, threads, graphs, chains, scale, huge)}
-    for part in sys.argv[3:]:
+    for part in sys.argv[4:]:
         torch.manual_seed(int(sys.argv[2]))
         tally, started = Tally(), time.monotonic()
         try:

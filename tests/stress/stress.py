@@ -32,10 +32,11 @@ SANITIZERS = {
     "initcheck": "--check-api-memory-access no",
 }
 PARTS = (*EAGER, "random", *SANITIZERS)
-OPERATORS = ("attention", "nvfp4", "bsr")
+# Each operator, and the one under which `tilefish info` lists its variants.
+OPERATORS = {"attention": "attention", "gemm": "nvfp4", "moe": "nvfp4", "bsr": "bsr"}
 CONVERSIONS = ("merge", "quantize", "dequantize", "repack")
 # Processes, and threads in each, for the random cases. Attention's reference is the slowest.
-SHARDS = {"attention": (5, 4), "nvfp4": (2, 3), "bsr": (3, 2)}
+SHARDS = {"attention": (5, 4), "gemm": (3, 2), "moe": (3, 2), "bsr": (3, 2)}
 SANITIZER_EXIT = 9
 # Cases in which an H100's thread blocks each take several tiles, and the variants to run them.
 ROUNDS = {
@@ -52,13 +53,17 @@ ROUNDS = {
         "--batch 15 --heads 10 --seq-q 40 --seq-k 500 --dim 128 --key-block 128",
         "sm90_d128_q128_k128_general,splits=1,queue=2,balance=1",
     ),
-    "nvfp4-grouped": (
-        "--group-rows 200,70,100,250,10,130,180,60 --n 4608 --k 256 --layout prepacked",
-        "sm90_t128_r192_prepacked,splits=1",
+    "gemm-grouped": (
+        "--group-rows 200,70,100,250,10,130,180,60 --n 4608 --k 256 --prepacked 2 --precision fp8",
+        "sm90_t256_r128_nvfp4,splits=1,queue=1;sm90_t256_r128_nvfp4_fp8,queue=2",
+    ),
+    "moe-sorted": (
+        "--tokens 600 --hidden 1024 --inner 128 --experts 20 --prepacked 2 --bad-ids",
+        "sm90_t256_r128_nvfp4,queue=2",
     ),
     "bsr-random": (
         "--m 4608 --n 2048 --k 512 --block 128 --sparsity 0.5 --pattern random",
-        "sm90_h128_n256,cluster=2;sm90_h64x4_n128,cluster=2",
+        "sm90_h128_n256,cluster=2;sm90_h128_n256,queue=2;sm90_h64x4_n128,cluster=2",
     ),
 }
 
@@ -148,6 +153,7 @@ def sanitizer_jobs(options, tool, variants):
 def eager_job(options, parts):
     paths = [options.package, HERE.parent / "python", os.environ.get("PYTHONPATH")]
     command = [sys.executable, "-u", str(HERE / "eager.py"), options.device, str(options.seed)]
+    command.append(str(options.repeats if options.device == "cuda" else 2))
     environment = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
     return Job("eager", "all", [*command, *parts], environment)
 
@@ -175,7 +181,9 @@ def check_verdict(part, jobs):
     rows = [row for job in jobs for row in ROW.findall(job.output)]
     notes = [ending(job) for job in jobs if job.code != 0]
     failed = any(job.code for job in jobs) or any(row[-1] != "ok" for row in rows)
-    named = {(row[0], row[1].split(",")[0]) for row in rows if row[1] not in ("auto", "-")}
+    named = {
+        (OPERATORS[op], name.split(",")[0]) for op, name, *_ in rows if name not in ("auto", "-")
+    }
     counts = {"variants": len(named)}
     for operator, _, random, tiny, _ in rows:
         key = f"{operator} cases" if part == "random" else "cases"
@@ -226,10 +234,14 @@ def describe(options):
     if options.device == "cuda" and len(info["devices"]) < 2:
         sys.exit(f"no GPU: {info['no_gpu_reason']}")
     named = {each.split(",")[0] for _, names in ROUNDS.values() for each in names.split(";")}
-    if gone := named - {v["name"] for v in info["variants"]}:
+    gone = named - {v["name"] for v in info["variants"]}
+    if gone and set(options.parts) & set(SANITIZERS):
         sys.exit(f"ROUNDS names {min(gone)}, which the library does not have")
     usable = [v for v in info["variants"] if v["available"] and v["backend"] == options.device]
-    variants = {op: [v["name"] for v in usable if v["operator"] == op] for op in OPERATORS}
+    variants = {
+        operator: [v["name"] for v in usable if v["operator"] == listed]
+        for operator, listed in OPERATORS.items()
+    }
     return info["devices"][options.device == "cuda"]["name"], variants
 
 
@@ -246,12 +258,15 @@ def parse_options():
     add("--logs", type=Path, default="build/stress", help="(default: %(default)s)")
     add("--seconds", type=float, default=150, help="for the whole run (default: %(default)s)")
     add("--cases", type=int, default=10_000, help="random cases per operator (default: 10000)")
+    add("--repeats", type=int, default=1000, help="of each call on a GPU (default: %(default)s)")
     add("--seed", type=int, default=1, help="of all cases and data (default: %(default)s)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)}; expected any of {', '.join(PARTS)}")
     if not shutil.which(options.tilefish):
         parser.error(f"--tilefish is {options.tilefish}; expected a program")
+    if options.repeats < 1:
+        parser.error(f"--repeats is {options.repeats}; expected 1 or more")
     options.parts = options.parts or PARTS
     return options
 

@@ -6,12 +6,13 @@ variant does not serve the problem.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 
 import reference as ref
 import tilefish
+from tilefish._quantized import PREPACKED_V1
 
 HALF = torch.float16
 
@@ -166,59 +167,98 @@ def masked(device, variant, seq_q, seq_k, dim):
     return Work(q.shape, device, run, check, 16 * seq_q * seq_k * dim, inputs)
 
 
-def weights(device, *shape):
+def weights(device, *shape, scheme="nvfp4"):
+    if scheme != "nvfp4":
+        return ref.random_plain(scheme, device, *shape, global_scale=2**-6)
     data = ref.random_bytes(device, *shape[:-1], shape[-1] // 2)
     scales = ref.random_bytes(device, *shape[:-1], shape[-1] // 16, low=0x18, high=0x41)
     return tilefish.NVFP4(data, scales, 2**-6)
 
 
-def decoded(w, rows):
-    return ref.decode(w.data[rows], w.scales[rows], w.global_scale)
+def stored(device, kind, *shape):
+    """A plain matrix, and what the call reads. `kind` is "plain", "prepack 1" or a scheme."""
+    if kind in ref.SCHEMES:
+        plain = weights(device, *shape, scheme=kind)
+        return plain, plain.prepack()
+    plain = weights(device, *shape)
+    return plain, plain if kind == "plain" else plain._repack(PREPACKED_V1, None)
 
 
-def weight_inputs(device, plain, b):
-    def fresh():
-        w = weights(device, *plain.shape)
-        return w if b is plain else w.prepack()
+def assert_gemm(out, variant, precision, expect):
+    """`expect` takes how to read rows and a matrix. With no variant, "fp8" may run exact."""
+    if precision == "exact" or "_fp8" not in (variant or "_fp8"):
+        return ref.assert_product(out, *expect(lambda rows: rows, ref.values_of))
+    want, size = expect(ref.rows_in_fp8, ref.weights_in_fp8)
+    try:
+        return ref.assert_product(out, want, size * 2**-9 / 4e-6)  # FP8 sums keep 14 bits
+    except AssertionError:
+        if variant:
+            raise
+    return assert_gemm(out, None, "exact", expect)
 
-    inputs = {"weights": Input(b.data, lambda: fresh().data)}
-    return inputs | ({"scales": Input(b.scales, lambda: fresh().scales)} if b is plain else {})
 
-
-def gemm(device, variant, m, n, k, prepack, gated=False):
+def gemm(device, variant, m, n, k, kind, gated=False, precision="exact"):
     a = normal(device, m, k)
-    plain = [weights(device, n, k) for _ in range(1 + gated)]
-    b = [w.prepack() if prepack else w for w in plain]
-    multiply = tilefish.nvfp4_dual_gemm if gated else tilefish.nvfp4_gemm
-
-    def check(out):
-        for cols in windows(n, 256):
-            values = [decoded(w, cols) for w in plain]
-            for rows in windows(m, 64):
-                want = (ref.gated if gated else ref.product)(a.tensor[rows], *values)
-                ref.assert_product(out[rows, cols], *want)
-
-    return Work(
-        (m, n), device, lambda out: multiply(a.tensor, *b, out=out, variant=variant), check,
-        2 * m * n * k * len(b), {"a": a, **weight_inputs(device, plain[0], b[0])},
-    )  # fmt: skip
-
-
-def grouped(device, variant, m, n, k, groups, prepack):
-    a, plain = normal(device, m, k), weights(device, groups, n, k)
-    ends = drawn(lambda: torch.randint(m + 1, (groups,), device=device).sort().values.int())
-    b = plain.prepack() if prepack else plain
+    plain, b = zip(*(stored(device, kind, n, k) for _ in range(1 + gated)), strict=True)
+    inputs = {"a": a, "weights": Input(b[0].data, lambda: stored(device, kind, n, k)[1].data)}
+    if kind == "plain":
+        inputs["scales"] = Input(b[0].scales, lambda: weights(device, n, k).scales)
 
     def run(out):
-        tilefish.nvfp4_grouped_gemm(a.tensor, b, ends.tensor, out=out, variant=variant)
+        b2 = b[1] if gated else None
+        tilefish.gemm(a.tensor, b[0], b2=b2, precision=precision, out=out, variant=variant)
 
     def check(out):
-        def multiply(rows, group):
-            return ref.product(rows, decoded(plain, group))
+        for cols, rows in product(windows(n, 256), windows(m, 64)):
 
-        ref.assert_product(out, *ref.grouped(a.tensor, ends.tensor.tolist(), multiply))
+            def expect(of_rows, of_matrix, cols=cols, rows=rows):
+                values = (of_matrix(w.section(cols)) for w in plain)
+                return (ref.gated if gated else ref.product)(of_rows(a.tensor[rows]), *values)
+
+            assert_gemm(out[rows, cols], variant, precision, expect)
+
+    return Work((m, n), device, run, check, 2 * m * n * k * len(b), inputs)
+
+
+def grouped(device, variant, m, n, k, groups, kind, precision="exact"):
+    a, (plain, b) = normal(device, m, k), stored(device, kind, groups, n, k)
+    ends = drawn(lambda: torch.randint(m + 1, (groups,), device=device).sort().values.int())
+
+    def run(out):
+        tilefish.gemm(a.tensor, b, ends=ends.tensor, precision=precision, out=out, variant=variant)
+
+    def expect(of_rows, of_matrix):
+        rows, values = of_rows(a.tensor), of_matrix(plain)
+        return ref.grouped(rows, ends.tensor.tolist(), lambda x, g: ref.product(x, values[g]))
+
+    def check(out):
+        assert_gemm(out, variant, precision, expect)
 
     return Work((m, n), device, run, check, 2 * m * n * k, {"ends": ends})
+
+
+def moe(device, variant, tokens, hidden, inner, experts, scheme, precision="exact"):
+    """Four slots for each token. Ids repeat, and some are out of range, near or far."""
+    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+    plain, b = zip(*(stored(device, scheme, experts, *shape) for shape in shapes), strict=True)
+    choices = ref.ints(device, [*range(experts), -1, experts, -(2**31), 2**31 - 1])
+    inputs = {
+        "x": normal(device, tokens, hidden),
+        "ids": drawn(lambda: choices[torch.randint(len(choices), (tokens, 4), device=device)]),
+        "routing weights": drawn(lambda: torch.rand(tokens, 4, device=device, dtype=HALF)),
+    }
+    routed = [each.tensor for each in inputs.values()]
+
+    def run(out):
+        tilefish.moe(*routed, *b, precision=precision, out=out, variant=variant)
+
+    def check(out):
+        want, bound = ref.moe(*routed, *map(ref.values_of, plain))
+        if precision == "fp8":  # `tilefish check` has the tight bound
+            bound = 0.6 * want.square().mean(1, keepdim=True).sqrt()
+        ref.assert_within(out, want, bound)
+
+    return Work((tokens, hidden), device, run, check, 24 * tokens * hidden * inner, inputs)
 
 
 class Sparse:
@@ -281,8 +321,9 @@ OPERATOR_OF = {
     ragged: "attention",
     key_blocks: "attention",
     masked: "attention",
-    gemm: "nvfp4_gemm",
-    grouped: "nvfp4_gemm",
+    gemm: "gemm",
+    grouped: "gemm",
+    moe: "gemm",
     bsr: "bsr_matmul",
     bsr_product: "bsr_matmul",
 }
