@@ -57,6 +57,8 @@ def parse_arguments() -> argparse.Namespace:
         help="when a call counts as hung (default: 60); a peer has ten times as long to compile")
     add("--restarts", type=int, default=3,
         help="how often to go on in a fresh process after a crash or a hang (default: 3)")
+    add("--compile", action="store_true",
+        help="time nothing, and compile Humming's kernels for these rows, in parallel")
     add("--merge", nargs="+", type=Path, metavar="RECORD",
         help="run nothing, and add these records to those in --output; later rows win")
     # fmt: on
@@ -83,6 +85,11 @@ def main() -> int:
     if arguments.merge:
         merge(arguments.merge, arguments.output, arguments.replace)
         return 0
+    if arguments.compile:
+        from harness import precompile  # which needs PyTorch
+
+        suites = (SUITES[name].rows for name in runner.chosen_suites(arguments))
+        return precompile.run(suites, arguments.match)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the worker is ended
     return runner.run(arguments)
 

@@ -1,7 +1,10 @@
-"""Measures what NVFP4 weights do to a real model's perplexity, on the CPU.
+"""Measures what each 4-bit format and precision does to a real model's perplexity, on the CPU.
 
 The default text is the documentation topics that ship with Python, in `pydoc_data`. Windows are
 spread evenly over it, and every form of the model scores the same ones.
+
+Only a Hopper GPU multiplies in FP8, so here PyTorch rounds both sides by the rule in tilefish.h,
+and sums in fp32. No kernel multiplies INT4 in FP8: that form shows what one would cost.
 """
 
 import argparse
@@ -12,14 +15,19 @@ import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
 import transformers
+from render.perplexity import FORMAT
 from torch import Tensor
 
 import tilefish.transformers
-from tilefish.nn import NVFP4Linear, convert_mlps
+from tilefish import INT4, MXFP4, NVFP4, Quantized
+from tilefish.nn import QuantizedLinear, fuse_mlps
+
+FORMATS = ("nvfp4", "mxfp4", "int4")
 
 
 def read_text(path: Path | None) -> tuple[str, str]:
@@ -32,30 +40,75 @@ def read_text(path: Path | None) -> tuple[str, str]:
     return text, f"pydoc_data.topics of Python {platform.python_version()}"
 
 
-def perplexity(model: Any, windows: Tensor) -> float:
+def losses(model: Any, windows: Tensor) -> list[float]:
+    """Each window's mean loss, whose exponential is its perplexity."""
     with torch.inference_mode():
-        losses = [float(model(ids, labels=ids, use_cache=False).loss) for ids in windows[:, None]]
-    return math.exp(sum(losses) / len(losses))
+        return [float(model(ids, labels=ids, use_cache=False).loss) for ids in windows[:, None]]
 
 
-def quantize_remaining_linears(model: Any) -> None:
-    """All but the output head, which shares its weight with the embedding."""
+def _rounded(x: Tensor) -> Tensor:
+    return x.to(torch.float8_e4m3fn).float()
+
+
+def rows_in_fp8(x: Tensor) -> Tensor:
+    scale = (x.float().abs().amax(-1, keepdim=True) / 448).clamp_min(2.0**-126)
+    return _rounded(x.float() * (1 / scale)) * scale
+
+
+def weights_in_fp8(matrix: Quantized) -> Tensor:
+    plain = matrix.unpack()
+    if isinstance(matrix, INT4):
+        return rows_in_fp8(plain.dequantize())
+    assert plain.scales is not None
+    if isinstance(matrix, NVFP4):
+        values = _rounded(NVFP4(plain.data, plain.scales).dequantize() / 6) * 6
+    else:
+        unit = (plain.scales.amax(-1, keepdim=True) - 127.0).exp2() / 64
+        values = _rounded(MXFP4(plain.data, plain.scales).dequantize() / unit) * unit
+    return values * plain.global_scale
+
+
+class WideLinear(torch.nn.Module):
+    """A product in fp32, since PyTorch's fp16 ones are slow on most CPUs."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, fp8_rows: bool = False) -> None:
+        super().__init__()
+        self.weight, self.bias = weight.float(), None if bias is None else bias.float()
+        self.fp8_rows = fp8_rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = rows_in_fp8(x) if self.fp8_rows else x.float()
+        return torch.nn.functional.linear(rows, self.weight, self.bias).to(x.dtype)
+
+
+def replace_linears(model: Any, format: Any = None, fp8: bool = False) -> None:
+    """Quantises all but the output head, which shares its weight with the embedding."""
+    head = model.get_output_embeddings()
     for name, module in list(model.named_modules()):
-        is_linear = isinstance(module, torch.nn.Linear | transformers.Conv1D)
-        if is_linear and module is not model.get_output_embeddings():
-            model.set_submodule(name, NVFP4Linear.from_dense(module))
+        layer: torch.nn.Module = module
+        if isinstance(module, torch.nn.Linear) and (module is head or not format):
+            layer = WideLinear(module.weight, module.bias)
+        elif format and isinstance(module, torch.nn.Linear | transformers.Conv1D):
+            layer = linear = QuantizedLinear.from_dense(module, format)
+            if fp8:
+                layer = WideLinear(weights_in_fp8(linear.matrix), linear.bias, fp8_rows=True)
+        if layer is not module:
+            model.set_submodule(name, layer)
+    fuse_mlps(model)
 
 
 def forms(name: str) -> Iterator[tuple[str, Any]]:
-    """The model after each further change."""
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    yield "fp32, eager attention", load(name, dtype=torch.float32, attn_implementation="eager")
-    model = load(name, dtype=torch.float16, attn_implementation="tilefish")
-    yield "fp16, Tilefish attention", model
-    convert_mlps(model)
-    yield "and NVFP4 MLPs", model
-    quantize_remaining_linears(model)
-    yield "and NVFP4 attention projections", model
+    def load(dtype: torch.dtype, attention: str, *quantized: Any) -> Any:
+        options = {"dtype": dtype, "attn_implementation": attention}
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        replace_linears(model.requires_grad_(False), *quantized)
+        return model
+
+    yield "fp32, eager attention", load(torch.float32, "eager")
+    yield "fp16, Tilefish attention", load(torch.float16, "tilefish")
+    for format in FORMATS:
+        for precision, fp8 in (("exact", False), ("emulated FP8", True)):
+            yield f"{format.upper()}, {precision}", load(torch.float16, "tilefish", format, fp8)
 
 
 def main() -> None:
@@ -79,17 +132,19 @@ def main() -> None:
     windows = ids.unfold(0, length, len(ids) // count)[:count]
     results = {}
     for form, model in forms(arguments.model):
-        results[form] = round(perplexity(model, windows), 2)
-        print(f"{form:<34}{results[form]:8.2f}", flush=True)
+        results[form] = [round(loss, 5) for loss in losses(model, windows)]
+        print(f"{form:<34}{math.exp(mean(results[form])):8.2f}", flush=True)
 
     record = {
+        "format": FORMAT,
         "model": arguments.model,
         "text": source,
         "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
         "windows": count,
         "length": length,
         "versions": {m.__name__: m.__version__ for m in (tilefish, torch, transformers)},
-        "perplexity": results,
+        "perplexity": {form: round(math.exp(mean(own)), 2) for form, own in results.items()},
+        "losses": results,
     }
     arguments.output.mkdir(parents=True, exist_ok=True)
     path = arguments.output / f"{Path(arguments.model).name.lower()}.json"

@@ -1,4 +1,4 @@
-"""Renders docs/performance.md's tables and the README's table and chart from bench/results.
+"""Renders the measured tables of the README and of docs/, and the chart, from bench/results.
 
 Each page's part goes between the lines `<!-- results:begin -->` and `<!-- results:end -->`.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 import machine_code
 from harness import record
 from harness.record import Record
-from render import performance, readme, tools
+from render import performance, perplexity, readme, tools
 from suites import SUITES
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
@@ -75,6 +75,11 @@ def main() -> int:
             "README.md": readme.headlines(records),
             "docs/performance.md": "\n\n".join([*performance.sections(records), *extras]),
         }
+        scores = []
+        for path in sorted(folder.glob("perplexity/*.json")):
+            scores += list(perplexity.sections(path))
+        if scores:
+            pages["docs/quantized.md"] = "\n\n".join(scores)
         for name, text in pages.items():
             path = arguments.root / name
             rendered = splice(path.read_text("utf-8"), text or "Nothing has been measured.")

@@ -41,3 +41,7 @@ class Console:
                     parts.append(f"{found.share_of_limit:.0%} of the limit")
                 parts += [f"{ratios.times(speed)} {name}" for name, speed in found.by_peer.items()]
                 print(f"{suite}: {title} [{count}]: {', '.join(parts)}")
+            for title, found in ratios.comparisons(suite, rows, device):
+                speeds = f"{ratios.times(found.speed)} (lowest {ratios.times(found.lowest)})"
+                peers = " or ".join(found.best_peers)
+                print(f"{suite}: {title} [{found.measured}], against {peers}: {speeds}")

@@ -3,11 +3,11 @@
 import importlib
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -46,12 +46,19 @@ class Problem:
     eager_calls: int = 0  # a Call is a loop of this many, which the host's clock times
 
 
+class Job(Protocol):
+    """Builds one of a peer's kernels. It can be pickled."""
+
+    def __call__(self) -> None: ...
+
+
 class Row(NamedTuple):
     """Listing rows is free; `make` draws the data."""
 
     name: str
     groups: tuple[str, ...]  # the geometric means that it counts in
     make: Callable[[torch.device], Problem]
+    compiles: Sequence[Job] = ()
 
 
 class Options(NamedTuple):

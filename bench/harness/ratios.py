@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from suites import COMPARISONS
+
 from .record import OURS, Result, is_ours
 
 # Bytes and 16-bit FLOP in a microsecond: a long read from memory, and a wgmma loop with no loads.
@@ -37,7 +39,12 @@ def peer_times(row: Result) -> dict[str, float]:
 
 
 def best_peer(row: Result, ours: str = OURS, among: str = "") -> tuple[str, float] | None:
-    """The fastest of the peers that match `among`, or else of those as precise as `ours`."""
+    """The fastest of the peers that match `among`, or else of those as precise as `ours`.
+
+    `among` may also name a form of Tilefish.
+    """
+    if is_ours(among):
+        return (among, row["us"][among]) if among in row.get("us", ()) else None
     for name, us in peer_times(row).items():
         if re.search(among, name) if among else "FP8" in ours or "FP8" not in name:
             return name, us
@@ -84,6 +91,13 @@ def groups(rows: Sequence[Result], device: str) -> Iterator[tuple[str, str, Summ
                 total = tried.count(ours)
                 count = f"{found.measured} of {total}" if found.measured < total else str(total)
                 yield group + form(ours), count, found
+
+
+def comparisons(suite: str, rows: Sequence[Result], device: str) -> Iterator[tuple[str, Summary]]:
+    for group, ours, among in COMPARISONS.get(suite, ()):
+        own = [row for row in rows if group in row.get("groups", ())]
+        if found := summary(own, device, ours, among):
+            yield group + form(ours), found
 
 
 def form(ours: str) -> str:

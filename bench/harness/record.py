@@ -19,7 +19,8 @@ Run: TypeAlias = dict[str, Any]  # a suite's rows, and what they were measured w
 Record: TypeAlias = dict[str, Any]
 
 FORMAT = 2
-OURS, ALONE = "tilefish", "itself alone"
+OURS = "tilefish"
+ALONE, TWO_GEMMS = "itself alone", "its two GEMMs"  # our own times, which stand as a row's peer
 EVENT = "event: "  # begins the worker's lines
 
 

@@ -39,7 +39,7 @@ def _git_commit() -> str:
     return f"{commit}-dirty" if changes else commit
 
 
-def _suites(arguments: Namespace) -> list[str]:
+def chosen_suites(arguments: Namespace) -> list[str]:
     names = [FORMER.get(name, name) for name in arguments.suite or ()]
     names += ["attention-random"] * (arguments.random is not None)
     if names:
@@ -123,7 +123,8 @@ def run(arguments: Namespace) -> int:
     verdicts: dict[str, str] = {}
     keeper: Recorder | Comparer
     # The CPU and the eager calls, which would be timed with their log, have workers of their own.
-    for (on_cpu, log), names in groupby(_suites(arguments), lambda s: (s == "cpu", s != "eager")):
+    workers = groupby(chosen_suites(arguments), lambda s: (s == "cpu", s != "eager"))
+    for (on_cpu, log), names in workers:
         backend = "cpu" if on_cpu else "cuda"
         if arguments.tilefish and backend not in verdicts:
             verdicts[backend] = _verdict(arguments.tilefish, backend)

@@ -21,7 +21,7 @@ from typing import Any
 from .record import EVENT, OURS, is_ours
 
 Event = dict[str, Any]
-SLOW = 10  # times the timeout, for steps in which a peer may be compiling
+SLOW = 10  # times the timeout, where a peer may be compiling or a reference is being made
 
 
 class _Worker:
@@ -53,7 +53,7 @@ class _Worker:
 
     def events(self) -> Iterator[Event]:
         for line in self._process.stdout or ():
-            if line.startswith(EVENT):
+            if line.startswith(EVENT) and line.endswith("\n"):  # a kill may cut the last one short
                 yield json.loads(line.removeprefix(EVENT))
             elif logged := re.match(r"tilefish: \S+ runs (\S+)", line):
                 yield {"variant": logged[1]}
@@ -86,8 +86,11 @@ def supervised(plan: dict[str, Any], timeout: float, restarts: int) -> Iterator[
                     at, variants = {}, {}
                 elif "row" in event or "step" in event:
                     at |= event
-                lost = event.get("lost", lost)
-                prompt = at.get("step") == "time" or is_ours(at.get("contender", ""))
+                elif "lost" in event:
+                    lost = event["lost"] or "the device stopped working"
+                    break
+                step, ours = at.get("step"), is_ours(at.get("contender", ""))
+                prompt = step == "time" or (ours and step != "check")
                 patience = timeout * (1 if prompt else SLOW)
                 worker.deadline = time.monotonic() + patience
             if time.monotonic() >= worker.deadline:
@@ -100,12 +103,11 @@ def supervised(plan: dict[str, Any], timeout: float, restarts: int) -> Iterator[
         if not at:
             continue
         print(f"{at['row']['name']}: {at.get('contender', 'making the inputs')} {why}", flush=True)
-        if name := at.get("contender"):
-            plan["crashed"][name] = why
-            crashes[name] += 1
-            if crashes[name] > 1 and name != OURS:
-                plan["left_out"][name] = "skipped: it crashed twice in this run"
-        else:
-            yield at | {"row": at["row"] | {"failed": {OURS: why}}}
+        plan["crashed"][name := at.get("contender", OURS)] = why
+        crashes[name] += 1
+        if crashes[name] > 1 and name != OURS:
+            plan["left_out"][name] = "skipped: it crashed twice in this run"
+        if "contender" not in at or attempt >= restarts:  # the row will not run again
+            yield at | {"row": at["row"] | {"failed": plan["crashed"]}}
             plan.update(done=plan["done"] + 1, crashed={})
     sys.exit("no restarts are left: stopping")

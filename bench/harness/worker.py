@@ -79,7 +79,9 @@ def measure(
                     busy = problem.busy_sm and name != ALONE
                     timer = (BusyTimer if busy else GraphTimer)(call, problem.sets)
                 output = timer.output()
-                error = check.error(output) if output.isfinite().all() else math.nan
+                finite = bool(output.isfinite().all())
+                tell(contender=name, step="check")  # which may make the reference
+                error = check.error(output) if finite else math.nan
                 if error <= check.tolerance:
                     timers[name], errors[name] = timer, float(f"{error:.3g}")
                 else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from harness import ratios
 from harness.ratios import number, times
-from harness.record import OURS, Record, Result, is_ours
+from harness.record import ALONE, OURS, TWO_GEMMS, Record, Result, is_ours
 from suites import SUITES
 
 from .markdown import percent, table
@@ -14,7 +14,7 @@ from .markdown import percent, table
 # The rows whose times the page gives.
 SHOWN = {
     "attention": "^(decode (64x2k|lognormal)|mixed 512|prefill varlen 16k paged|dense 1x8192)",
-    "linear": "^8b-gateup M=(1|128|8192)$",
+    "linear": "^8b-gateup M=(1|8192)$",
     "experts": "^moe-qwen3-30b M=(16|8192)$",
     "attention-small": "^1x512.*fp16$",
     "bsr": "^block 128, 78% sparse, equal",
@@ -50,18 +50,37 @@ def summary(records: list[Record]) -> Iterator[str]:
     yield table(["Rows", "Count", "Speed", "Lowest", "Of the limit", "Against each peer"], lines)
 
 
+def comparisons(record: Record) -> Iterator[str]:
+    lines = [
+        [
+            f"`{suite}`: {title}",
+            str(found.measured),
+            " or ".join(found.best_peers).replace(OURS, "Tilefish, exact"),
+            times(found.speed),
+            times(found.lowest),
+        ]
+        for suite, run in record["suites"].items()
+        for title, found in ratios.comparisons(suite, run["rows"], record["device"])
+    ]
+    if lines:
+        yield "## 4-bit weights, against one kind of peer"
+        yield table(["Rows", "Count", "Against", "Speed", "Lowest"], lines)
+
+
 def shown_rows(record: Record) -> Iterator[str]:
-    def cells(row: Result) -> list[str]:
-        us, limit = row["us"][OURS], ratios.limit_us(row, record["device"])
-        best = ratios.best_peer(row)
+    def cells(row: Result, ours: str) -> list[str]:
+        us, limit = row["us"][ours], ratios.limit_us(row, record["device"], ours)
+        best = ratios.best_peer(row, ours)
         peer = [f"{number(best[1])} ({best[0]})", times(best[1] / us)] if best else ["", ""]
         return [number(us), *peer, number(limit) if limit else ""]
 
     lines = [
-        [f"`{suite}`: {row['name']}", *cells(row)]
+        [f"`{suite}`: {row['name']}{ratios.form(ours)}", *cells(row, ours)]
         for suite, pattern in SHOWN.items()
         for row in record["suites"].get(suite, {}).get("rows", ())
-        if re.search(pattern, row["name"]) and OURS in row.get("us", ())
+        if re.search(pattern, row["name"])
+        for ours in row.get("us", ())
+        if is_ours(ours) and ours == ratios.library(ours)
     ]
     yield "## Some times, in microseconds"
     yield table(["Row", "Tilefish", "Best peer", "Speed", "Limit"], lines)
@@ -96,7 +115,7 @@ def losses(records: list[Record]) -> Iterator[str]:
             for ours in filter(is_ours, row.get("us", ())):
                 peers = (ratios.best_peer(row, ours), ratios.best_peer(row, ours, among="."))
                 for peer, us in filter(None, dict.fromkeys(peers)):
-                    if us < row["us"][ours]:
+                    if us < row["us"][ours] and peer not in (ALONE, TWO_GEMMS):
                         note = f" ({times(us / row['us'][ours])})"
                         lost[suite + ratios.form(ours), peer].append((row["name"], note))
     yield "## Where a peer wins"
@@ -156,6 +175,7 @@ def sections(records: list[Record]) -> Iterator[str]:
     """Single rows are shown for the first record only."""
     if records:
         yield from summary(records)
+        yield from comparisons(records[0])
         yield from shown_rows(records[0])
         yield from sparsity(records[0])
         yield from losses(records)

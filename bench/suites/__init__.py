@@ -29,6 +29,20 @@ SUITES = {
 }
 HOPPER = [name for name in SUITES if name not in ("attention-random", "portable", "cpu")]
 
+# Means against one kind of peer: a group of rows, a form of Tilefish, and a pattern for the peers
+# or another form of Tilefish.
+COMPARISONS = {
+    "linear": (
+        ("all", "tilefish", "Marlin|Humming$"),
+        ("512 tokens and up", "tilefish", "cuBLAS bf16"),
+        ("all", "tilefish x FP8", "tilefish"),
+        ("128 and 256 tokens", "tilefish x FP8", "cuBLASLt FP8"),
+        ("512 tokens and up", "tilefish x FP8", "cuBLASLt FP8"),
+        ("128 tokens and up", "tilefish x FP8", "Humming.*FP8"),
+    ),
+    "experts": (("uniform routing", "tilefish x FP8", "tilefish"),),
+}
+
 # Released names, and the suites that took over their rows.
 FORMER = {
     **dict.fromkeys(("attention-sweep", "attention-decode", "attention-varlen"), "attention"),

@@ -48,10 +48,10 @@ def dual(form: str, m: int, n: int, k: int, device: torch.device) -> Problem:
     x, *matrices = (decode(*part) for part in parts)
     want = gated(x.double() @ torch.cat(matrices).double().T)
     a, b1, b2 = (tilefish.NVFP4(*part) for part in parts)
-    operands = (x, b1.prepack(), b2.prepack()) if form == "fp16" else (a, b1, b2)
+    left, b1, b2 = (x, b1.prepack(), b2.prepack()) if form == "fp16" else (a, b1, b2)
 
     def ours(variant: str | None) -> Call:
-        return lambda _: tilefish.nvfp4_dual_gemm(*operands, variant=variant)
+        return lambda _: tilefish.gemm(left, b1, b2=b2, variant=variant)
 
     check = Check(lambda out: float(((out - want).abs() / (1 + want.abs())).max()), 1e-3)
     return Problem({OURS: ours}, {}, check, 4 * m * n * k, 2 * b1.nbytes + 2 * m * (k + n))

@@ -134,6 +134,24 @@ def test_report_lists_losses_and_gaps(script, checkout):
     assert "serving steps | 1 | 2.00x |  | cuDNN |" in (checkout / "README.md").read_text()
 
 
+def test_report_shows_each_precision_against_its_own_peers(script, checkout):
+    us = {OURS: 8.0, f"{OURS} x FP8": 4.0, "cuBLAS bf16": 6.0, "Humming": 12.0, "Marlin": 16.0}
+    us |= {"Humming MXFP4 x FP8": 7.0, "cuBLASLt FP8": 5.0}
+    rows = {"name": "8b-gateup M=8192", "groups": ["all", "512 tokens and up"], "us": us}
+    record.save(results(rows, suite="linear"), checkout / "bench/results")
+    assert script("bench/report.py", "--root", checkout).returncode == 0
+    page = (checkout / "docs/performance.md").read_text()
+    for line in (
+        "all | 1 | Humming | 1.50x",
+        "512 tokens and up | 1 | cuBLAS bf16 | 0.75x",
+        "all (x FP8) | 1 | Tilefish, exact | 2.00x",
+        "512 tokens and up (x FP8) | 1 | cuBLASLt FP8 | 1.25x",
+        "8b-gateup M=8192 (x FP8) | 4.00 | 5.00 (cuBLASLt FP8) | 1.25x",
+    ):
+        assert f"| `linear`: {line} |" in page
+    assert "in FP8 precision | 1 | 1.25x |" in (checkout / "README.md").read_text()
+
+
 def test_only_a_suites_own_kernels_make_it_stale():
     def notices(**built):
         return list(report.notices([results(row("x"))], built))

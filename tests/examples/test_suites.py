@@ -4,21 +4,22 @@ import math
 import pkgutil
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import record, worker
-from harness.problem import FP8, FP16, Options, Problem, by_row, installed
-from harness.record import ALONE, OURS
+from harness import precompile, record, worker
+from harness.problem import FP16, Options, Problem, by_row, installed
+from harness.record import ALONE, OURS, TWO_GEMMS
 from render.performance import SHOWN
 from render.readme import HEADLINES
-from suites import FORMER, SUITES, accuracy, cpu
+from suites import COMPARISONS, FORMER, SUITES, accuracy, cpu
 from suites.attention import drawn, eager
 from suites.attention import rows as attention
 from suites.attention.pytorch import sdpa_contenders
 from suites.attention.rows import decode, dense, mixed, server_peers
 from suites.attention.step import Inputs, Step
-from suites.gemm import experts, linear, nvfp4
+from suites.gemm import experts, humming, linear, nvfp4
 from suites.gemm.weights import Weights
 from suites.layers import end_to_end, stack
 from suites.sparse import peers as sparse_peers
@@ -46,8 +47,15 @@ PROBLEMS = {
     "eager": partial(eager.problem, attention.small(2, 16, in_cache=True)),
     "linear": partial(linear.problem, 60, 512, 1024, False),
     "gated": partial(linear.problem, 5, 512, 1024, True),
-    "one token": partial(experts.problem, SHARD, 1, False),
-    "zipf": partial(experts.problem, SHARD, 70, True),
+    "one token": partial(experts.problem, SHARD, 1, "uniform"),
+    "zipf": partial(experts.problem, SHARD, 70, "Zipf"),
+    "half": partial(experts.problem, SHARD, 200, "half"),
+    **{f: partial(linear.in_format, f, 5, 512, 1024, True) for f in ("MXFP4", "INT4")},
+    **{f"{f} experts": partial(experts.in_format, f, SHARD, 20) for f in ("MXFP4", "INT4")},
+    "odd shape": partial(linear.against_cublas, 7, 360, 320, True),
+    "version 1": partial(linear.in_version_1, 7, 360, 320, True),
+    "two GEMMs": partial(experts.against_its_gemms, SHARD, 37),
+    "two GEMMs, one token": partial(experts.against_its_gemms, SHARD._replace(top=12), 1),
     **{form: partial(nvfp4.dual, form, 30, 512, 1024) for form in nvfp4.FORMS},
     "grouped": partial(nvfp4.grouped, (8, 40, 24), 512, 512),
     "bsr": partial(sparse.against_dense, SPARSE, sparse_peers=True),
@@ -71,8 +79,10 @@ def measure(problem, device=CPU, **changes):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_each_kind_of_row(name, device):
     device = torch.device(device)
-    row = measure(PROBLEMS[name](device), device)
-    assert row["us"][OURS] > 0 and not record.is_wrong(row), row
+    row = measure(problem := PROBLEMS[name](device), device)
+    wanted = {OURS, TWO_GEMMS} if "GEMMs" in name else {next(iter(problem.ours))}
+    wanted |= {ours for ours in problem.ours if "FP8" in ours}
+    assert all(row["us"].get(ours) for ours in wanted) and not record.is_wrong(row), row
     assert not any(why.startswith("wrong") for why in row["failed"].values()), row
 
 
@@ -118,7 +128,7 @@ def test_the_reference_of_fp8_and_mla_agrees_with_sdpa(step):
 
 
 def test_variants_run_side_by_side():
-    row = measure(PROBLEMS["linear"](CPU), variants=["cpu_generic", "nothing"], quick=True)
+    row = measure(PROBLEMS["odd shape"](CPU), variants=["cpu_generic", "nothing"], quick=True)
     assert row["us"].keys() == {OURS, f"{OURS} #1"}
     assert row["failed"][f"{OURS} #2"].startswith("refused")
 
@@ -157,30 +167,49 @@ def test_drawn_batches_follow_the_seed_and_are_valid():
 
 def test_routings_are_as_named():
     torch.manual_seed(0)
-    singles = torch.cat([ids for ids, _ in experts.routings(SHARD, 1, False, CPU)])
+    singles = torch.cat([ids for ids, _ in experts.routings(SHARD, 1, "uniform", CPU)])
     assert sorted(singles[singles < SHARD.local].tolist()) == [0, 1, 2, 3]
-    for zipf, (low, high) in ((False, (1, 1.4)), (True, (4, 16))):
-        ((ids, weights),) = experts.routings(SHARD, 2000, zipf, CPU)
+    for skew, (low, high) in (("uniform", (1, 1.4)), ("Zipf", (4, 16))):
+        ((ids, weights),) = experts.routings(SHARD, 2000, skew, CPU)
         counts = ids.flatten().bincount()
         assert low <= counts.max() / counts.min() < high and ids.sort().values.diff().all()
         torch.testing.assert_close(weights.sum(1), torch.ones(2000))
+    assert (experts.routings(SHARD, 2000, "half", CPU)[0].ids == 0).sum() == 2000 * SHARD.top // 2
+
+
+@pytest.mark.parametrize("suite", ["linear", "experts"])
+def test_compiling_ahead_covers_the_gemms_that_humming_runs(suite, monkeypatch):
+    monkeypatch.setattr(linear, "LINEARS", {"8b-down": (64, 128, True, (1, 600))})
+    monkeypatch.setattr(experts, "MODELS", dict.fromkeys(experts.FORMATS, SHARD))
+    monkeypatch.setattr(experts, "vllm_ops", lambda *_: None)
+    monkeypatch.setattr(experts, "installed", lambda _: SimpleNamespace(weighted_sum=None))
+    planned, plan = set(), humming.Plan("", "", '{"block_shape": [16]}')
+    monkeypatch.setattr(humming.Kernel, "plan", lambda kernel: planned.add(kernel) or plan)
+    monkeypatch.setattr(humming, "repacked", lambda *_: {})
+    for row in pkgutil.resolve_name(SUITES[suite].rows)(Options()):
+        if not {"other shapes", "beside a busy SM"} & set(row.groups):
+            for name, make in row.make(CPU).peers.items():
+                if name.startswith(humming.NAME):
+                    make()
+    jobs = precompile.jobs([SUITES[suite].rows], "")
+    assert planned and planned == {job for job in jobs if isinstance(job, humming.Kernel)}
 
 
 def test_each_format_is_held_against_its_own_weights():
     layer = linear.Linear(8, 64, 256, False, CPU)
-    own = layer.problem({OURS: None}, {"A FP8": None, "A MXFP4": None}).own_checks
-    output = layer.x @ layer.w.mxfp4[2].T
-    passed = [name for name, check in own.items() if check.error(output) < check.tolerance]
-    assert passed == ["A MXFP4"] and own["A FP8"].tolerance > own[OURS].tolerance
+    own = layer.problem({OURS: None}, dict.fromkeys(["A FP8", "A MXFP4", "A INT4"])).own_checks
+    for name in ("MXFP4", "INT4"):
+        output = layer.x @ layer.w.stored(name).values.T
+        assert [key for key in own if own[key].error(output) < own[key].tolerance] == [f"A {name}"]
+    assert own["A FP8"].tolerance > own[OURS].tolerance
 
 
-def test_the_formats_hold_one_matrix():
-    w = Weights((2, 64, 128), CPU)
-    torch.testing.assert_close(w.values, w.nvfp4.dequantize(torch.bfloat16))
-    codes, exponents, values = w.mxfp4
-    ones = torch.ones(2, 64, 8).to(FP8).view(torch.uint8)
-    scales = (exponents - 127.0).exp2().repeat_interleave(32, -1)
-    assert (nvfp4.decode(codes, ones) * scales).equal(values.float())
+@pytest.mark.parametrize("name", ["NVFP4", "MXFP4", "INT4"])
+def test_the_formats_hold_one_matrix(name):
+    w = Weights((2, 64, 256), CPU)
+    (matrix,), values = w.parts(1, name), w.stored(name).values
+    torch.testing.assert_close(values, matrix.dequantize(torch.bfloat16))
+    assert w.bytes_in(name) == matrix.nbytes
     for other, most in ((values, 0.15), (w.fp8[0].float() * w.fp8[1], 0.04)):
         assert (other - w.values).norm() / w.values.norm() < most
 
@@ -237,3 +266,5 @@ def test_the_pages_name_rows_that_exist():
         assert any(line.rows in (row.name, *row.groups) for row in rows[line.suite]), line
     for suite, pattern in SHOWN.items():
         assert any(re.search(pattern, row.name) for row in rows[suite]), suite
+    for suite, lines in COMPARISONS.items():
+        assert {group for group, *_ in lines} <= {g for row in rows[suite] for g in row.groups}

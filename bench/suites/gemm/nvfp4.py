@@ -34,7 +34,7 @@ def dual(form: str, m: int, n: int, k: int, device: torch.device) -> Problem:
 
     def as_stored(variant: str | None) -> Call:
         ws = [linear.w.parts(2) for _ in range(linear.sets)]
-        return lambda i: tilefish.nvfp4_dual_gemm(a, *ws[i], variant=variant)
+        return lambda i: tilefish.gemm(a, ws[i][0], b2=ws[i][1], variant=variant)
 
     return linear.problem({OURS: as_stored}, peers)
 
@@ -48,7 +48,7 @@ def grouped(counts: Sequence[int], n: int, k: int, device: torch.device) -> Prob
 
     def ours(variant: str | None) -> Call:
         ws = [w.nvfp4.prepack() for _ in range(sets)]
-        return lambda i: tilefish.nvfp4_grouped_gemm(x, ws[i], ends, variant=variant)
+        return lambda i: tilefish.gemm(x, ws[i], ends=ends, variant=variant)
 
     def peer() -> Call:
         ws = copies(w.values, sets)

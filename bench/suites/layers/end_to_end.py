@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilefish
-from tilefish.nn import NVFP4GatedMLP, NVFP4Linear
+from tilefish.nn import GatedMLP, QuantizedLinear
 
 from ..accuracy import exact_attention
 from ..attention.pytorch import BACKENDS, LAYOUTS
@@ -56,8 +56,8 @@ class Model:
         self.our_bytes = 0
         for _ in range(sizes.layers):
             weights = [self._random(shape, device) for shape in sizes.matrices]
-            linears = [NVFP4Linear(weight) for weight in weights]
-            mlp = NVFP4GatedMLP(linears[2], linears[3], linears[4])
+            linears = [QuantizedLinear(weight) for weight in weights]
+            mlp = GatedMLP(linears[2], linears[3], linears[4])
             self.ours.append(Layer(linears[0], linears[1], mlp))
             self.our_bytes += sum(x.nbytes for linear in linears for x in linear.buffers())
             qkv, output, gate, up, down = map(self._decoded, weights)
