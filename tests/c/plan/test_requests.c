@@ -62,8 +62,7 @@ static const unsigned reads[WEIGHT_KINDS] = {TLF_READS(raw), TLF_READS(prepacked
 
 static void try_choices(call c, const tlf_variant *v) {
     const char *name = v->name;
-    const char *const of_hopper[] = {",splits=2", ",cluster=2", ",stages=2", ",queue=2",
-                                     ",tokens=16"};
+    const char *const of_hopper[] = {",splits=2", ",stages=2", ",queue=2", ",tokens=16"};
     SERVES(c, name, ",band=3");
     REFUSES(c, name, ",splits=1024", "splits");
     REFUSES(c, name, ",cluster=64", "cluster=64");
