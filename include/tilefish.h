@@ -172,9 +172,14 @@ TLF_API tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_
 
 /* out = softmax(mask(softcap(scale * q k^T))) v, accumulated in fp32.
  *
- * q, k, v and out are all fp16 or all bf16. Each head dim is a multiple of 8, at most 256, and has
+ * q, k, v and out are all fp16 or all bf16. Or k and v are e4m3, and then q may be too, with out
+ * in either 16-bit type. Each head dim is a multiple of 8, or of 16 in e4m3, at most 512, and has
  * stride 1; their pointers and other strides are multiples of 16 bytes. Other layouts are
  * unsupported. Query head h reads KV head h / (heads / kv_heads).
+ *
+ * Where v is the first columns of k, with the same pointer and strides, as in MLA, k may have a
+ * head dim of up to 576. On a GPU an e4m3 q needs Hopper, and head dims of at most 256; q k^T then
+ * keeps about 14 bits.
  *
  * A query that sees no key gets output 0 and lse -inf (or its sink). Keys past a sequence's length
  * have no effect, whatever they hold. Lengths and offsets are read on the device and clamped to
@@ -204,11 +209,11 @@ typedef struct tlf_attention_args {
     int64_t window_left;
     int64_t window_right;
 
-    /* Optional [heads], fp32 or q's type: one more logit per head, with no value. Part of lse. */
+    /* Optional [heads], fp32 or out's type: one more logit per head, with no value. Part of lse. */
     tlf_tensor sinks;
     /* Optional [batch, heads, seq_q, seq_k], where any size may be 1. Bool (true shows the key), or
-     * additive in fp32 or q's type. It counts positions within each sequence: packed sides have
-     * size max_seqlen, and paged keys max_pages * page_size. */
+     * additive in fp32 or a 16-bit q's type. It counts positions within each sequence: packed sides
+     * have size max_seqlen, and paged keys max_pages * page_size. */
     tlf_tensor mask;
 
     /* These four are optional and int32, with stride 1 in their last dimension. */
@@ -235,6 +240,13 @@ typedef struct tlf_attention_args {
     tlf_tensor key_block_counts;  /* [batch, heads, ceil(seq_q / query_block)] */
     int32_t query_block;          /* the queries in a block: 64 or 128; 0 is 128 */
     int32_t key_block;            /* the keys, likewise */
+
+    /* Optional, for operands that are e4m3: fp32 [1] or [kv_heads], read on the device. The operand
+     * is its bytes' values times its scale. A scale of q or k that the host knows can go into
+     * `scale` instead, and one of v into `v_factor`, which must be finite. */
+    tlf_tensor q_scale, k_scale, v_scale;
+    int32_t has_v_factor;
+    float v_factor;
 } tlf_attention_args;
 
 TLF_API tlf_status tlf_attention_query(const tlf_attention_args *args, tlf_call_info *info);

@@ -54,6 +54,8 @@ static void write_key(const void *state, tlf_key *key) {
     tlf_key_add(key, "query_block", p->key_blocks.queries);
     tlf_key_add(key, "key_block", p->key_blocks.keys);
     tlf_key_add(key, "listed", p->key_blocks.most);
+    tlf_key_add(key, "fp8", (p->k.dtype == TLF_E4M3) + (p->q.dtype == TLF_E4M3));
+    tlf_key_add(key, "latent", p->latent && p->dim > 256);
 }
 
 static tlf_status compute(const void *state) {

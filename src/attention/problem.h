@@ -5,7 +5,7 @@
 #include "attention/sequence.h"
 #include "call.h"
 
-enum { TLF_MAX_HEAD_DIM = 256 };
+enum { TLF_MAX_HEAD_DIM = 512, TLF_MAX_LATENT_DIM = 576 };
 
 /* Tensors are as tlf_with_ndim() leaves them. A packed one has a batch dimension of size 1 and
  * stride 0, so sequence b's row i is always at b * strides[0] + (start + i) * its row stride. */
@@ -21,7 +21,10 @@ typedef struct tlf_attention_problem {
     tlf_tensor lse;          /* [batch, heads, rows]; this and the rest may be absent */
     tlf_tensor sinks;        /* [heads] */
     tlf_tensor mask;         /* [batch, heads, max_queries, max_keys], with stride 0 to broadcast */
+    tlf_tensor q_scale, k_scale, v_scale; /* [kv_heads], with stride 0 to broadcast */
+    float v_factor;                       /* 1 if none was given */
     tlf_key_blocks key_blocks;
+    bool latent;      /* whether v is the first columns of k */
     bool zeroes_rows; /* those of a packed out and lse that belong to no sequence */
 } tlf_attention_problem;
 

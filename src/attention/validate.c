@@ -11,19 +11,25 @@ tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args) {
                        {"block_table", &args->block_table}, {"cu_seqlens_q", &args->cu_seqlens_q},
                        {"cu_seqlens_k", &args->cu_seqlens_k},
                        {"key_block_indices", &args->key_block_indices},
-                       {"key_block_counts", &args->key_block_counts});
+                       {"key_block_counts", &args->key_block_counts}, {"q_scale", &args->q_scale},
+                       {"k_scale", &args->k_scale}, {"v_scale", &args->v_scale});
 }
 
-tlf_status tlf_check_heads(const char *name, const tlf_tensor *t) {
+static tlf_status check_heads(const char *name, const tlf_tensor *t, int most) {
     int64_t dim = t->shape[t->ndim - 1];
-    if (dim < 8 || dim > TLF_MAX_HEAD_DIM || dim % 8)
-        return TLF_REFUSE("%s has head dim %" PRId64 "; expected a multiple of 8 from 8 to %d",
-                          name, dim, TLF_MAX_HEAD_DIM);
+    int unit = 16 / tlf_dtype_bytes(t->dtype);
+    if (dim < unit || dim > most || dim % unit)
+        return TLF_REFUSE("%s has head dim %" PRId64 "; expected a multiple of %d from %d to %d",
+                          name, dim, unit, unit, most);
     for (int i = 0; i < t->ndim - 1; i++)
         if (t->shape[i] > TLF_MAX_EXTENT)
             return TLF_REFUSE("%s.shape[%d] is %" PRId64 "; the limit is 2^30", name, i,
                               t->shape[i]);
     return tlf_check_rows_aligned(name, t);
+}
+
+tlf_status tlf_check_heads(const char *name, const tlf_tensor *t) {
+    return check_heads(name, t, TLF_MAX_HEAD_DIM);
 }
 
 tlf_status tlf_check_like(const char *name, const tlf_tensor *t, const tlf_tensor *model,
@@ -50,10 +56,10 @@ static tlf_status check_indices(const char *name, const tlf_tensor *t, int ndim)
     return tlf_check_unit_stride(name, t);
 }
 
-/* Requires the model's type and shape, but with `source`'s head dim. */
-static tlf_status check_values(const char *name, const tlf_tensor *t, tlf_tensor model,
-                               const tlf_tensor *source, const char *meaning) {
-    TLF_TRY(tlf_check_tensor(name, t, TLF_TYPE(model.dtype), model.ndim, model.ndim));
+/* Requires the model's shape, but with `source`'s head dim. */
+static tlf_status check_values(const char *name, const tlf_tensor *t, unsigned types,
+                               tlf_tensor model, const tlf_tensor *source, const char *meaning) {
+    TLF_TRY(tlf_check_tensor(name, t, types, model.ndim, model.ndim));
     model.shape[model.ndim - 1] = source->shape[source->ndim - 1];
     return tlf_check_shape(name, t, model.ndim, model.shape, meaning);
 }
@@ -65,10 +71,13 @@ static tlf_status check_operands(const tlf_attention_args *args) {
     TLF_TRY(check_indices("cu_seqlens_k", &args->cu_seqlens_k, 1));
     int q_ndim = tlf_present(&args->cu_seqlens_q) ? 3 : 4;
     int k_ndim = tlf_present(&args->cu_seqlens_k) && !tlf_present(&args->block_table) ? 3 : 4;
-    TLF_TRY(tlf_check_tensor("q", &args->q, TLF_TYPES_16, q_ndim, q_ndim));
-    TLF_TRY(tlf_check_tensor("k", &args->k, TLF_TYPE(args->q.dtype), k_ndim, k_ndim));
-    TLF_TRY(check_values("v", &args->v, args->k, &args->v, "k's shape, with any head dim"));
-    TLF_TRY(check_values("out", &args->out, args->q, &args->v, "q's shape, with v's head dim"));
+    TLF_TRY(tlf_check_tensor("q", &args->q, TLF_TYPES_16 | TLF_TYPE(TLF_E4M3), q_ndim, q_ndim));
+    unsigned q_type = TLF_TYPE(args->q.dtype);
+    TLF_TRY(tlf_check_tensor("k", &args->k, q_type | TLF_TYPE(TLF_E4M3), k_ndim, k_ndim));
+    TLF_TRY(check_values("v", &args->v, TLF_TYPE(args->k.dtype), args->k, &args->v,
+                         "k's shape, with any head dim"));
+    TLF_TRY(check_values("out", &args->out, q_type & TLF_TYPES_16 ? q_type : TLF_TYPES_16, args->q,
+                         &args->v, "q's shape, with v's head dim"));
     return tlf_check_lse(&args->lse, &args->out);
 }
 
@@ -80,8 +89,13 @@ static tlf_status read_heads(const tlf_attention_args *args, tlf_attention_probl
     if (kv_heads ? heads % kv_heads : heads)
         return TLF_INVALID("k has %" PRId64 " heads; expected a divisor of q's %" PRId64 " heads",
                            kv_heads, heads);
-    TLF_TRY(tlf_check_heads("q", &args->q));
-    TLF_TRY(tlf_check_heads("k", &args->k));
+    p->latent = p->v.data == p->k.data && p->v.shape[3] <= dim &&
+                !memcmp(p->v.strides, p->k.strides, 3 * sizeof *p->k.strides);
+    if (!p->latent && dim > TLF_MAX_HEAD_DIM && dim <= TLF_MAX_LATENT_DIM)
+        return TLF_REFUSE("k has head dim %" PRId64 "; over %d, v must be the first columns of k",
+                          dim, TLF_MAX_HEAD_DIM);
+    TLF_TRY(check_heads("q", &args->q, p->latent ? TLF_MAX_LATENT_DIM : TLF_MAX_HEAD_DIM));
+    TLF_TRY(check_heads("k", &args->k, TLF_MAX_LATENT_DIM));
     TLF_TRY(tlf_check_heads("v", &args->v));
     TLF_TRY(tlf_check_heads("out", &args->out));
     p->heads = (int32_t)heads;
@@ -177,17 +191,49 @@ static tlf_status read_logits(const tlf_attention_args *args, tlf_attention_prob
         return TLF_INVALID("softcap is %g; expected a finite positive number, or 0 for none",
                            args->softcap);
     p->softcap = args->softcap;
-    TLF_TRY(tlf_check_optional("sinks", &args->sinks, TLF_TYPE(TLF_F32) | TLF_TYPE(args->q.dtype),
+    TLF_TRY(tlf_check_optional("sinks", &args->sinks, TLF_TYPE(TLF_F32) | TLF_TYPE(args->out.dtype),
                                1, 1));
     TLF_TRY(tlf_check_shape("sinks", &args->sinks, 1, (int64_t[]){p->heads}, "[heads]"));
     p->sinks = tlf_with_ndim(&args->sinks, 1);
     return TLF_OK;
 }
 
+static tlf_status check_scaled(const char *name, const tlf_tensor *operand) {
+    if (operand->dtype != TLF_E4M3)
+        return TLF_INVALID("%s is given for an operand of type %s; expected e4m3", name,
+                           tlf_dtype_name(operand->dtype));
+    return TLF_OK;
+}
+
+static tlf_status read_scale(const char *name, const tlf_tensor *given, const tlf_tensor *operand,
+                             int32_t kv_heads, tlf_tensor *scale) {
+    TLF_TRY(tlf_check_optional(name, given, TLF_TYPE(TLF_F32), 1, 1));
+    if (!tlf_present(given))
+        return TLF_OK;
+    TLF_TRY(check_scaled(name, operand));
+    if (given->shape[0] != 1 && given->shape[0] != kv_heads)
+        return TLF_INVALID("%s has %" PRId64 " entries; expected 1 or kv_heads = %d", name,
+                           given->shape[0], kv_heads);
+    *scale = tlf_with_ndim(given, 1);
+    scale->shape[0] = kv_heads;
+    return TLF_OK;
+}
+
+static tlf_status read_scales(const tlf_attention_args *args, tlf_attention_problem *p) {
+    TLF_TRY(read_scale("q_scale", &args->q_scale, &args->q, p->kv_heads, &p->q_scale));
+    TLF_TRY(read_scale("k_scale", &args->k_scale, &args->k, p->kv_heads, &p->k_scale));
+    TLF_TRY(read_scale("v_scale", &args->v_scale, &args->v, p->kv_heads, &p->v_scale));
+    p->v_factor = args->has_v_factor ? args->v_factor : 1;
+    if (!isfinite(p->v_factor))
+        return TLF_INVALID("v_factor is %g; expected a finite number", p->v_factor);
+    return args->has_v_factor ? check_scaled("v_factor", &args->v) : TLF_OK;
+}
+
 static tlf_status read_mask(const tlf_attention_args *args, tlf_attention_problem *p) {
     static const char *const meanings[] = {"batch", "heads", "seq_q", "seq_k"};
     const tlf_batch *batch = &p->batch;
-    unsigned types = TLF_TYPE(TLF_BOOL) | TLF_TYPE(TLF_F32) | TLF_TYPE(args->q.dtype);
+    unsigned types =
+        TLF_TYPE(TLF_BOOL) | TLF_TYPE(TLF_F32) | (TLF_TYPE(args->q.dtype) & TLF_TYPES_16);
     TLF_TRY(tlf_check_optional("mask", &args->mask, types, 4, 4));
     if (!tlf_present(&args->mask))
         return TLF_OK;
@@ -263,6 +309,7 @@ tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_
     TLF_TRY(read_lengths(args, problem));
     TLF_TRY(read_window(args, &problem->batch));
     TLF_TRY(read_logits(args, problem));
+    TLF_TRY(read_scales(args, problem));
     TLF_TRY(read_mask(args, problem));
     TLF_TRY(read_key_blocks(args, problem));
     problem->zeroes_rows = args->zero_unused_rows && problem->batch.cu_seqlens_q;
