@@ -37,7 +37,7 @@ static double block_cycles(model m, tlf_sequences kind, int64_t running) {
     int64_t others = tlf_ceil_div(running, m.plan->sms) - 1, pack = m.plan->pack;
     int64_t sharers =
         tlf_ceil_div(kind.queries, v->tile.rows / pack) * (s->heads / s->kv_heads / pack);
-    double bytes = 2.0 * v->tile.columns * (s->dim + s->v_dim) / (double)sharers;
+    double bytes = tlf_attention_block_bytes(v, s->dim, s->v_dim) / (double)sharers;
     double pull = family->pull() * (s->dim + s->v_dim) / (2 * v->tile.depth); /* less the padding */
     double readers = (double)running * (others > 0 ? CROWDED_DRAM_SLOWDOWN : 1);
     return fmax(v->cost * family->slowdown(others),

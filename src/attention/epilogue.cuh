@@ -10,11 +10,11 @@ struct RowTotal {
     float inverse; // turns the accumulator into the output
 };
 
-template <bool GENERAL>
+template <bool GENERAL, class Softmax>
 DEVICE RowTotal total_of(const Params &p, const Tile &t, const Softmax &softmax, int h, int head) {
     float sum = quad_sum(softmax.sum[h]);
-    RowTotal total = {fmaf(fast_log2(sum), LN_2, softmax.reference[h] * p.to_logit),
-                      sum == 0 ? 0 : fast_reciprocal(sum)};
+    RowTotal total = {fmaf(fast_log2(sum), LN_2, softmax.reference[h] * softmax.to_logit(p)),
+                      sum == 0 ? 0 : fast_reciprocal(sum) * softmax.of_values()};
     if (GENERAL && p.sinks && t.split == 0) {
         float sink = load_float(p.sinks, p.sinks_dtype, head * p.sinks_stride);
         float peak = fmaxf(sink, total.lse);
@@ -30,11 +30,11 @@ DEVICE RowTotal total_of(const Params &p, const Tile &t, const Softmax &softmax,
 
 template <class T, int COUNT>
 DEVICE void store_output_row(const Params &p, const float (&o)[COUNT], int h, float inverse,
-                             int64_t offset, bool exists) {
+                             int64_t offset, int first, bool exists) {
     auto pair = [&](int j) {
         return T::pack(o[4 * j + 2 * h] * inverse, o[4 * j + 2 * h + 1] * inverse);
     };
-    int column = lane_index() % 4 * 8;
+    int column = first + lane_index() % 4 * 8;
     uint16_t *to = (uint16_t *)p.out + offset + column;
 #pragma unroll
     for (int j = 0; j < COUNT / 4; j += 4) {
@@ -45,31 +45,32 @@ DEVICE void store_output_row(const Params &p, const float (&o)[COUNT], int h, fl
 
 template <int COUNT>
 DEVICE void store_partial_row(const Params &p, const float (&o)[COUNT], int h, float inverse,
-                              int64_t slot_row, bool exists) {
-    float *to = p.partials + slot_row * p.v_dim + lane_index() % 4 * 2;
+                              int64_t slot_row, int first, bool exists) {
+    float *to = p.partials + slot_row * p.v_dim + first + lane_index() % 4 * 2;
 #pragma unroll
     for (int j = 0; j < COUNT / 4; j++)
-        if (exists && 8 * j < p.v_dim)
+        if (exists && first + 8 * j < p.v_dim)
             *(float2 *)(to + 8 * j) = {o[4 * j + 2 * h] * inverse, o[4 * j + 2 * h + 1] * inverse};
 }
 
-template <class T, bool GENERAL, int COUNT>
+// `o` holds the columns from `first` on.
+template <class T, bool GENERAL, class Softmax, int COUNT>
 DEVICE void store_tile(const Params &p, const Tile &t, int row, const Softmax &softmax,
-                       const float (&o)[COUNT]) {
+                       const float (&o)[COUNT], int first = 0) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         RowPlace place(p, t, row + 8 * h);
         RowTotal total = total_of<GENERAL>(p, t, softmax, h, place.head);
-        bool leads = place.exists && lane_index() % 4 == 0;
+        bool leads = place.exists && lane_index() % 4 == 0 && !first;
         if (t.slot < 0) {
             if (p.lse && leads)
                 p.lse[place.offset(t, p.lse_strides)] = total.lse;
-            store_output_row<T>(p, o, h, total.inverse, place.offset(t, p.out_strides),
+            store_output_row<T>(p, o, h, total.inverse, place.offset(t, p.out_strides), first,
                                 place.exists);
         } else {
             if (leads)
                 p.partial_lses[t.slot + row + 8 * h] = total.lse;
-            store_partial_row(p, o, h, total.inverse, t.slot + row + 8 * h, place.exists);
+            store_partial_row(p, o, h, total.inverse, t.slot + row + 8 * h, first, place.exists);
         }
     }
 }

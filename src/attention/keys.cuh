@@ -33,6 +33,13 @@ struct Keys {
         return {t.keys ? outer : -1, GENERAL ? t.k_start + key : key};
     }
 
+    // For a loader that reads only the rows which some row sees.
+    static DEVICE Place in_either(const Params &p, const Tile &t, int key) {
+        if (paged(p))
+            return in_pages(p, t, key);
+        return seen(t, key) ? in_rows(p, t, key) : Place{-1, 0};
+    }
+
     // For `count` keys of one page. A page that no row sees is never looked up.
     static DEVICE Place in_pages(const Params &p, const Tile &t, int key, int count = 1) {
         int slot = key, row = tlf_take_digit(&slot, p.page_size);

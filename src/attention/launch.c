@@ -40,7 +40,8 @@ static void set_schedule(const tlf_attention_problem *problem, const tlf_attenti
     if ((p->draws || p->balanced) && p->batch.right != TLF_OPEN_SIDE)
         p->section_tiles = SECTION_ROUNDS * p->workers;
     p->most_cuts = plan->most_cuts;
-    p->light_share = LIGHT_SHARE_BYTES / (2 * tile.columns * (problem->dim + problem->v_dim));
+    p->light_share = LIGHT_SHARE_BYTES /
+                     tlf_attention_block_bytes(plan->choice.variant, problem->dim, problem->v_dim);
 }
 
 static void set_logits(const tlf_attention_problem *problem, tlf_attention_params *p) {
@@ -71,6 +72,10 @@ static void set_tensors(const tlf_attention_problem *problem, tlf_attention_para
     p->q = source_of(&problem->q);
     p->k = source_of(&problem->k);
     p->v = source_of(&problem->v);
+    const tlf_tensor *scales[] = {&problem->q_scale, &problem->k_scale, &problem->v_scale};
+    for (int i = 0; i < TLF_COUNT(scales); i++)
+        p->scales[i] = (tlf_head_scales){scales[i]->data, scales[i]->strides[0]};
+    p->v_factor = problem->v_factor;
     p->out = problem->out.data;
     p->out_strides = source_of(&problem->out).strides;
     p->lse = problem->lse.data;

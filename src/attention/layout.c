@@ -71,6 +71,11 @@ static bool prefetch_pays(const tlf_attention_shape *s, const tlf_gpu *gpu,
            (shared || (s->dim == tile.depth && !middling));
 }
 
+/* Then each sequence has one tile of queries. */
+static bool all_light(const tlf_attention_shape *s, const tlf_attention_plan *plan) {
+    return (int64_t)plan->pack * s->queries <= TLF_LIGHT_ROWS;
+}
+
 /* A round of shares leaves a few blocks idle, so that one or two busy SMs delay nothing. The line
  * holds a tile of every sequence and up to 25 for each block, and its points have 30 bits. */
 static int64_t plan_shares(const tlf_attention_shape *s, tlf_attention_plan *plan) {
@@ -81,7 +86,7 @@ static int64_t plan_shares(const tlf_attention_shape *s, tlf_attention_plan *pla
         return 0;
     plan->most_cuts = (int)tlf_max((plan->workers - plan->workers / 33) / head_tiles, 1);
     int64_t round = plan->most_cuts * head_tiles;
-    plan->measures = plan->slot_rows <= TLF_LIGHT_ROWS && plan->choice.queue != TLF_ON;
+    plan->measures = all_light(s, plan) && plan->choice.queue != TLF_ON;
     int rounds = plan->measures ? 1 : TLF_LIGHT_ROUNDS;
     plan->partial_rows =
         2 * round * tlf_max(rounds * tlf_min(plan->slot_rows, TLF_LIGHT_ROWS), plan->slot_rows);
@@ -97,7 +102,7 @@ static void plan_grid(const tlf_attention_shape *s, tlf_attention_plan *plan) {
     plan->blocks = plan->units = count_units(s, plan);
     if (c.balance == TLF_ON) {
         int64_t shares = plan->shares = plan_shares(s, plan);
-        plan->blocks = shares + (shares && plan->slot_rows <= TLF_LIGHT_ROWS ? 0 : plan->units);
+        plan->blocks = shares + (shares && all_light(s, plan) ? 0 : plan->units);
     } else if (c.splits > plan->cluster) {
         plan->partial_rows = plan->units * plan->slot_rows;
     } else if (c.splits == 1 && c.queue != TLF_ON && last > first && plan->units > plan->workers) {

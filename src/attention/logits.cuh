@@ -4,7 +4,7 @@
 
 #include "attention/keys.cuh"
 #include "attention/mask.cuh"
-#include "cuda/ptx/number.cuh"
+#include "attention/scales.cuh"
 
 // The hardware's tanh has 11 good bits, which a softcap of 50 would turn into 2% of a weight.
 DEVICE float precise_tanh(float x) {
@@ -15,13 +15,13 @@ DEVICE float precise_tanh(float x) {
 }
 
 template <int COUNT>
-DEVICE void scale_and_cap(const Params &p, float (&s)[COUNT]) {
+DEVICE void scale_and_cap(const Params &p, float scale, float (&s)[COUNT]) {
     float softcap = p.softcap;
 #pragma unroll
     for (int first = 0; first < COUNT; first += FEW) {
 #pragma unroll
         for (int i = first; i < first + FEW; i++)
-            s[i] *= p.scale;
+            s[i] *= scale;
         asm volatile("" : "+f"(softcap));
         if (softcap > 0) {
 #pragma unroll
@@ -50,12 +50,12 @@ DEVICE void hide_out_of_range(const Params &p, const Tile &t, int row, int key, 
 
 // All of the above and the mask, for a block as Keys::block() names it. `tile()` is called only
 // where the tile is needed. Every row sees the keys from `clear_first` up to `clear_end`.
-template <class T, bool GENERAL, class GetTile, int COUNT>
-DEVICE void finish_logits(const Params &p, GetTile tile, int row, int block, int clear_first,
-                          int clear_end, float (&s)[COUNT]) {
+template <class T, bool GENERAL, bool BY_TILE, class GetTile, int COUNT>
+DEVICE void finish_logits(const Params &p, const Scales<BY_TILE> &scales, GetTile tile, int row,
+                          int block, int clear_first, int clear_end, float (&s)[COUNT]) {
     int first = Keys<2 * COUNT, GENERAL>::first_of(block);
-    if (GENERAL && p.transform)
-        scale_and_cap(p, s);
+    if (GENERAL && scales.transform(p))
+        scale_and_cap(p, scales.scale(p), s);
     if (GENERAL && block & MASKED)
         apply_mask<T>(p, tile(), row, first, s);
     if (first + 2 * COUNT > clear_end || (GENERAL && first < clear_first))

@@ -11,9 +11,15 @@ struct tlf_row_strides {
 };
 
 typedef struct tlf_row_source {
-    const uint16_t *data;
+    const uint16_t *data; /* or bytes, in e4m3 */
     struct tlf_row_strides strides;
 } tlf_row_source;
+
+/* One for each KV head. */
+typedef struct tlf_head_scales {
+    const float *data; /* NULL for 1 */
+    int64_t stride;
+} tlf_head_scales;
 
 /* A tile is light if so few of its rows exist that reading the keys is all its work. */
 enum { TLF_LIGHT_ROWS = 32 };
@@ -89,6 +95,10 @@ typedef struct tlf_attention_params {
     int32_t workers;     /* the blocks that run at once */
     int32_t most_cuts;   /* in one round of shares; 0 if no tile may be cut */
     int32_t light_share; /* the blocks of keys that a share should not exceed */
+
+    /* Of q, k and v in e4m3. */
+    float v_factor;
+    tlf_head_scales scales[3];
 } tlf_attention_params;
 
 typedef struct tlf_lists_params {
@@ -107,6 +117,24 @@ TLF_INLINE int tlf_join_bands(int slot_rows, int v_dim) {
     return (slot_rows * v_dim + 16 * TLF_JOIN_THREADS - 1) / (16 * TLF_JOIN_THREADS);
 }
 
-enum { TLF_KIND_plain, TLF_KIND_general };
+/* Every kind but the first serves every option. A widening kernel turns an e4m3 cache into q's 16
+ * bits. An fp8 one takes q in e4m3 too, and widens only v, to fp16. */
+enum { TLF_KIND_plain, TLF_KIND_general, TLF_KIND_widening, TLF_KIND_fp8 };
+
+/* X(its name in a variant's, the dims of k, those of v). In the last, v is a part of k. */
+#define TLF_ATTENTION_DIMS(X)                                                                      \
+    X(64, 64, 64)                                                                                  \
+    X(128, 128, 128)                                                                               \
+    X(192v128, 192, 128) X(192, 192, 192) X(256, 256, 256) X(512, 512, 512) X(576, 576, 512)
+
+enum {
+#define X(name, k, v) TLF_K_DIM_##name = (k), TLF_V_DIM_##name = (v),
+    TLF_ATTENTION_DIMS(X)
+#undef X
+};
+
+/* Two sets of warps share a row of so many dims. */
+#define TLF_IS_WIDE(dim) ((dim) > 256)
+#define TLF_IS_LATENT(dim) ((dim) > 512)
 
 #endif

@@ -26,15 +26,21 @@ static unsigned features_of(const tlf_attention_problem *p) {
     const tlf_key_blocks *k = &p->key_blocks;
     int64_t dim = tlf_max(p->dim, p->v_dim);
     int64_t span = tlf_max(tlf_span_bytes(&p->k), tlf_span_bytes(&p->v));
+    bool e4m3 = p->k.dtype == TLF_E4M3;
     return (dim <= 64    ? TLF_SERVES(DIM_64)
             : dim <= 128 ? TLF_SERVES(DIM_128)
-                         : TLF_SERVES(DIM_256)) |
+            : dim <= 192 ? TLF_SERVES(DIM_192)
+            : dim <= 256 ? TLF_SERVES(DIM_256)
+            : dim <= 512 ? TLF_SERVES(DIM_512)
+                         : TLF_SERVES(DIM_576)) |
+           (p->v_dim > 128) * TLF_SERVES(V_OVER_128) | !p->latent * TLF_SERVES(OWN_VALUES) |
+           (e4m3 ? TLF_SERVES(CACHE_8) : TLF_SERVES(CACHE_16)) |
            (p->dim != p->v_dim) * TLF_SERVES(OWN_V_DIM) | is_ragged(b) * TLF_SERVES(LENGTHS) |
            (b->page_size > 0) * TLF_SERVES(PAGES) |
            (b->left != TLF_OPEN_SIDE) * TLF_SERVES(WINDOW) |
            tlf_present(&p->sinks) * TLF_SERVES(SINKS) | tlf_present(&p->mask) * TLF_SERVES(MASK) |
            tlf_attention_transforms(p) * TLF_SERVES(TRANSFORM) |
-           (b->page_size % 16 && span >= (int64_t)1 << 36) * TLF_SERVES(FAR_PAGES) |
+           ((e4m3 || b->page_size % 16) && span >= (int64_t)1 << 36) * TLF_SERVES(FAR_PAGES) |
            (k->keys == 64) * TLF_SERVES(KEY_BLOCKS_64) |
            (k->keys == 128) * TLF_SERVES(KEY_BLOCKS_128) |
            (k->queries == 64) * TLF_SERVES(QUERY_BLOCKS_64) |
@@ -110,8 +116,20 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
     return TLF_OK;
 }
 
+static tlf_status check_e4m3_queries(const tlf_attention_problem *p, const tlf_gpu *gpu) {
+    if (gpu->family != TLF_FAMILY_sm90)
+        return TLF_REFUSE("q is e4m3, which only the sm90 kernels serve; expected 16 bits");
+    if (TLF_IS_WIDE(tlf_max(p->dim, p->v_dim)))
+        return TLF_REFUSE("q is e4m3 with a head dim over 256; expected 16 bits");
+    if (features_of(p) & TLF_SERVES(FAR_PAGES))
+        return TLF_REFUSE("q is e4m3 with a cache of over 64 GiB; expected 16 bits");
+    return TLF_OK;
+}
+
 tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_call *call,
                                   tlf_choice request, tlf_attention_plan *plan) {
+    if (p->q.dtype == TLF_E4M3)
+        TLF_TRY(check_e4m3_queries(p, call->gpu));
     tlf_attention_shape shape = shape_of(p, call->frugal);
     tlf_search search = {&tlf_attention_variants, call->gpu, request, p->q.dtype,
                          features_of(p),          price,     &shape,  .shape_bytes = sizeof shape};

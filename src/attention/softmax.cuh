@@ -8,8 +8,7 @@
 // A row's bits never depend on what the other rows make the warp do.
 #pragma once
 
-#include "attention/tile.cuh"
-#include "cuda/ptx/number.cuh"
+#include "attention/scales.cuh"
 
 DEVICE float quad_max(float x) {
     x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
@@ -25,7 +24,10 @@ DEVICE bool quad_any(bool x) {
     return __ballot_sync(ALL_LANES, x) >> (lane_index() & ~3) & 0xf;
 }
 
-struct Softmax {
+template <bool SCALES_BY_TILE>
+struct Softmax : Scales<SCALES_BY_TILE> {
+    using Scales<SCALES_BY_TILE>::to_log2;
+
     float reference[2] = {-INFINITE, -INFINITE};
     float sum[2] = {0, 0}; // of this thread's columns only
 
@@ -33,7 +35,7 @@ struct Softmax {
     template <class T, int COUNT, int OUTPUTS>
     DEVICE void absorb(const Params &p, float (&s)[COUNT], uint32_t (&weights)[COUNT / 2],
                        float (&o)[OUTPUTS], bool fresh) {
-        float bias[2] = {-reference[0] * p.to_log2, -reference[1] * p.to_log2}, added[2];
+        float bias[2] = {-reference[0] * to_log2(p), -reference[1] * to_log2(p)}, added[2];
         bool stale[2] = {is_large(bias[0]), is_large(bias[1])};
 #pragma unroll 1
         do {
@@ -45,6 +47,26 @@ struct Softmax {
         } while (__any_sync(ALL_LANES, stale[0] || stale[1]));
         sum[0] += added[0];
         sum[1] += added[1];
+    }
+
+    // Takes the state that another thread reached by absorbing the same rows' next block.
+    template <int OUTPUTS>
+    DEVICE void adopt(const Params &p, const float (&references)[2], const float (&sums)[2],
+                      float (&o)[OUTPUTS], bool fresh) {
+        float factor[2];
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            factor[h] = references[h] > reference[h]
+                            ? fast_exp2((reference[h] - references[h]) * to_log2(p))
+                            : 1;
+            reference[h] = references[h];
+            sum[h] = sums[h];
+        }
+        if (!fresh && __any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1)) {
+#pragma unroll
+            for (int i = 0; i < OUTPUTS; i++)
+                o[i] *= factor[i / 2 % 2];
+        }
     }
 
   private:
@@ -59,12 +81,12 @@ struct Softmax {
     }
 
     template <class T, int COUNT>
-    static DEVICE void weigh(const Params &p, const float (&s)[COUNT], const float (&bias)[2],
-                             uint32_t (&weights)[COUNT / 2], float (&added)[2]) {
+    DEVICE void weigh(const Params &p, const float (&s)[COUNT], const float (&bias)[2],
+                      uint32_t (&weights)[COUNT / 2], float (&added)[2]) const {
 #pragma unroll
         for (int i = 0; i < COUNT / 2; i++) {
-            float low = fast_exp2(fmaf(s[2 * i], p.to_log2, bias[i % 2]));
-            float high = fast_exp2(fmaf(s[2 * i + 1], p.to_log2, bias[i % 2]));
+            float low = fast_exp2(fmaf(s[2 * i], to_log2(p), bias[i % 2]));
+            float high = fast_exp2(fmaf(s[2 * i + 1], to_log2(p), bias[i % 2]));
             weights[i] = T::pack(low, high);
             added[i % 2] = i < 2 ? low + high : added[i % 2] + (low + high);
         }
@@ -90,13 +112,13 @@ struct Softmax {
         for (int h = 0; h < 2; h++) {
             float peak = row_max(s, h);
             bool looks = quad_any(stale[h]), moves = looks && peak > reference[h];
-            factor[h] = moves ? fast_exp2((reference[h] - peak) * p.to_log2) : 1;
+            factor[h] = moves ? fast_exp2((reference[h] - peak) * to_log2(p)) : 1;
             reference[h] = moves ? peak : reference[h];
             sum[h] *= factor[h];
 
             float finite = reference[h] == -INFINITE ? 0 : reference[h];
-            bool large = is_large(finite * p.to_log2);
-            bias[h] = large ? 0 : -finite * p.to_log2;
+            bool large = is_large(finite * to_log2(p));
+            bias[h] = large ? 0 : -finite * to_log2(p);
             shift[h] = large && looks ? finite : 0;
         }
         if (__any_sync(ALL_LANES, shift[0] != 0 || shift[1] != 0)) {

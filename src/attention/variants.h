@@ -13,7 +13,14 @@
 #define TLF_ATTENTION_FEATURES(X)                                                                  \
     X(DIM_64, "a head dim of up to 64")                                                            \
     X(DIM_128, "a head dim from 72 to 128")                                                        \
-    X(DIM_256, "a head dim over 128")                                                              \
+    X(DIM_192, "a head dim from 136 to 192")                                                       \
+    X(DIM_256, "a head dim from 200 to 256")                                                       \
+    X(DIM_512, "a head dim from 264 to 512")                                                       \
+    X(DIM_576, "a head dim over 512")                                                              \
+    X(V_OVER_128, "a head dim for v of over 128")                                                  \
+    X(OWN_VALUES, "a v that is no part of k")                                                      \
+    X(CACHE_16, "k and v of 16 bits")                                                              \
+    X(CACHE_8, "k and v in e4m3")                                                                  \
     X(OWN_V_DIM, "a head dim for v that is not k's")                                               \
     X(LENGTHS, "lengths or packed sequences")                                                      \
     X(PAGES, "pages")                                                                              \
@@ -21,7 +28,7 @@
     X(SINKS, "sinks")                                                                              \
     X(MASK, "a mask")                                                                              \
     X(TRANSFORM, "a softcap or an unusual scale")                                                  \
-    X(FAR_PAGES, "a cache of over 64 GiB whose page size is no multiple of 16")                    \
+    X(FAR_PAGES, "a cache of over 64 GiB in e4m3, or whose page size is no multiple of 16")        \
     X(KEY_BLOCKS_64, "key blocks of 64")                                                           \
     X(KEY_BLOCKS_128, "key blocks of 128")                                                         \
     X(QUERY_BLOCKS_64, "query blocks of 64")                                                       \
@@ -37,16 +44,25 @@ enum {
 
 /* A variant serves one range of head dims. A general one serves every option, and those blocks of
  * block-sparse attention that its tile divides. */
-#define TLF_SERVES_plain(rows, keys) 0
-#define TLF_SERVES_general(rows, keys)                                                             \
+#define TLF_SERVES_DIMS(k, v)                                                                      \
+    (((k) == 64) * TLF_SERVES(DIM_64) | ((k) == 128) * TLF_SERVES(DIM_128) |                       \
+     ((k) == 192 || (k) == 256) * TLF_SERVES(DIM_192) | ((k) == 256) * TLF_SERVES(DIM_256) |       \
+     TLF_IS_WIDE(k) * TLF_SERVES(DIM_512) |                                                        \
+     (TLF_IS_LATENT(k) ? TLF_SERVES(DIM_576) : TLF_SERVES(OWN_VALUES)) |                           \
+     ((v) > 128) * TLF_SERVES(V_OVER_128) | ((k) != (v)) * TLF_SERVES(OWN_V_DIM))
+#define TLF_SERVES_plain(rows, keys) TLF_SERVES(CACHE_16)
+#define TLF_SERVES_general(rows, keys) (TLF_SERVES(CACHE_16) | TLF_SERVES_OPTIONS(rows, keys))
+#define TLF_SERVES_widening(rows, keys) (TLF_SERVES(CACHE_8) | TLF_SERVES_OPTIONS(rows, keys))
+#define TLF_SERVES_fp8 TLF_SERVES_widening
+#define TLF_SERVES_OPTIONS(rows, keys)                                                             \
     (TLF_SERVES(OWN_V_DIM) | TLF_SERVES(LENGTHS) | TLF_SERVES(PAGES) | TLF_SERVES(WINDOW) |        \
      TLF_SERVES(SINKS) | TLF_SERVES(MASK) | TLF_SERVES(TRANSFORM) |                                \
      (64 % (keys) ? 0 : TLF_SERVES(KEY_BLOCKS_64)) |                                               \
      (128 % (keys) ? 0 : TLF_SERVES(KEY_BLOCKS_128)) |                                             \
      (64 % (rows) ? 0 : TLF_SERVES(QUERY_BLOCKS_64)) |                                             \
      (128 % (rows) ? 0 : TLF_SERVES(QUERY_BLOCKS_128)))
-#define TLF_CHOICES_plain TLF_CHOICE_SPLITS
-#define TLF_CHOICES_general (TLF_CHOICE_SPLITS | TLF_CHOICE_BALANCE)
+#define TLF_CHOICES(kind)                                                                          \
+    (TLF_CHOICE_SPLITS | (TLF_KIND_##kind != TLF_KIND_plain) * TLF_CHOICE_BALANCE)
 
 extern const tlf_variants tlf_attention_variants;
 
@@ -64,6 +80,12 @@ typedef struct tlf_attention_shape {
     int32_t listed_keys; /* with key blocks, the most that a query sees; otherwise 0 */
     int32_t frugal;      /* whether to use no workspace */
 } tlf_attention_shape;
+
+/* The bytes of k and v that a variant reads for a block of keys. */
+static inline int tlf_attention_block_bytes(const tlf_variant *v, int dim, int v_dim) {
+    return (v->features & TLF_SERVES(CACHE_8) ? 1 : 2) * v->tile.columns *
+           (dim + (TLF_IS_LATENT(v->tile.depth) ? 0 : v_dim));
+}
 
 typedef struct tlf_attention_family {
     tlf_variant_table table;

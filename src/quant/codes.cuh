@@ -18,12 +18,6 @@ DEVICE uint32_t both_halves(uint32_t pair, int half) {
     return pair;
 }
 
-// The bits of `a` where `mask` is set, and of `b` elsewhere.
-DEVICE uint32_t blend(uint32_t mask, uint32_t a, uint32_t b) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
-    return a;
-}
-
 // nibble() gives the pair of codes at nibble c of a word's two halves, and version_1() the pair c
 // of a word of that prepack.
 template <class T>

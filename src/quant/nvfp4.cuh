@@ -4,20 +4,6 @@
 
 #include "quant/codes.cuh"
 
-DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
-#if TLF_HOPPER
-    uint32_t pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-    return pair;
-#else
-    // Moved into place, a byte reads as 2^-8 of its value. Only NaN carries into the top exponent
-    // bit, which makes it fp16's NaN.
-    uint32_t high = __byte_perm(bytes, 0, 0x1404), magnitudes = high >> 1 & 0x3f803f80;
-    uint32_t tops = blend(0x40004000, magnitudes + 0x00800080, high) & 0xc000c000;
-    return f16::multiply(tops | magnitudes, 0x5c005c00);
-#endif
-}
-
 template <class T>
 DEVICE uint32_t widen_scales(uint16_t bytes) {
     uint32_t pair = e4m3_pair_to_f16(bytes);

@@ -9,8 +9,9 @@ static TLF_FITTED tlf_variant variants[] = {
     {"sm80_d" #dim "_q" #rows "_k" #keys "_" #kind,                                                \
      TLF_FAMILY_sm80,                                                                              \
      {rows, keys, dim, rows},                                                                      \
-     .features = TLF_SERVES(DIM_##dim) | TLF_SERVES(FAR_PAGES) | TLF_SERVES_##kind(rows, keys),    \
-     .choices = TLF_CHOICES_##kind,                                                                \
+     .features = TLF_SERVES_DIMS(dim, TLF_V_DIM_##dim) | TLF_SERVES(FAR_PAGES) |                   \
+                 TLF_SERVES_##kind(rows, keys),                                                    \
+     .choices = TLF_CHOICES(kind),                                                                 \
      .threads = TLF_ATTENTION_SM80_THREADS(dim, rows),                                             \
      .shared_bytes = TLF_ATTENTION_SM80_SHARED_BYTES(dim, rows, keys, stages, q_stages),           \
      .blocks_per_sm = TLF_ATTENTION_SM80_BLOCKS_PER_SM(dim, rows),                                 \

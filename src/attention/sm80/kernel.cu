@@ -4,6 +4,7 @@
 // products. All warps fill a ring of stages, each a block of K and its block of V, and meet at one
 // barrier per stage. Between barriers they drift apart, and other blocks share the SM, which puts
 // one warp's softmax under another's products. A warp whose rows see nothing of a block only loads.
+// Where a row has 512 outputs, two warps take the same 16 rows, and each keeps half of them.
 //
 // Shared memory: the ring | Q. A Q that is kept in registers passes through the ring's last stages.
 #include "attention/logits.cuh"
@@ -13,21 +14,24 @@
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/mma.cuh"
 
-template <class T, int DIM, int ROWS, int KEYS, int STAGES, int Q_STAGES, bool GENERAL>
+template <class T, int DIM, int ROWS, int KEYS, int STAGES, int Q_STAGES, int KIND>
 struct Attention {
+    static constexpr bool GENERAL = KIND != TLF_KIND_plain, WIDENS = KIND == TLF_KIND_widening;
+    static constexpr int WIDE = TLF_IS_WIDE(DIM), OUTPUTS = WIDE ? 256 : DIM;
     static constexpr int THREADS = TLF_ATTENTION_SM80_THREADS(DIM, ROWS);
     static constexpr int BLOCKS_PER_SM = TLF_ATTENTION_SM80_BLOCKS_PER_SM(DIM, ROWS);
-    static constexpr int WARP_ROWS = ROWS / (THREADS / 32), SLABS = WARP_ROWS / 16;
+    static constexpr int WARP_ROWS = ROWS / (THREADS / 32 >> WIDE), SLABS = WARP_ROWS / 16;
     static constexpr bool HOLDS_Q = Q_STAGES == 0;
 
-    static constexpr int Q_BYTES = 2 * ROWS * DIM, V_AT = 2 * KEYS * DIM, STAGE_BYTES = 2 * V_AT;
+    static constexpr int Q_BYTES = 2 * ROWS * DIM, K_BYTES = 2 * KEYS * DIM;
+    static constexpr int V_AT = TLF_IS_LATENT(DIM) ? 0 : K_BYTES, STAGE_BYTES = V_AT + K_BYTES;
     static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
     static constexpr int Q_AT = HOLDS_Q ? RING_BYTES - Q_BYTES : RING_BYTES;
     // The blocks that are loaded ahead of the one in use, and those of them that fit beside Q.
     static constexpr int AHEAD = STAGES - 1, EARLY = HOLDS_Q ? Q_AT / STAGE_BYTES : AHEAD;
     static_assert(AHEAD >= 1 && EARLY >= 1, "loads overlap products");
 
-    using Loader = KeyLoader<DIM, KEYS, THREADS, GENERAL>;
+    using Loader = KeyLoader<DIM, KEYS, THREADS, GENERAL, WIDENS>;
 
     // A lane's offset for the ldmatrix of a tile's first 16 x 16 square. Its four matrices run down
     // first for Q and V, and across first for K.
@@ -70,12 +74,13 @@ struct Attention {
     struct Warp {
         const Params &p;
         const Tile &t;
-        const int first_row = warp_index() * WARP_ROWS;
+        const int first_row = (warp_index() >> WIDE) * WARP_ROWS;
+        const int first_column = WIDE ? warp_index() % 2 * OUTPUTS : 0;
         // The shuffle keeps ptxas from reading the base's special register again in every block.
         const uint32_t q_at = warp_uniform(shared_base() + Q_AT + first_row * 128) + down();
         uint32_t q[HOLDS_Q ? DIM / 16 : 2][SLABS][4];
-        float o[SLABS][DIM / 2] = {};
-        Softmax softmax[SLABS];
+        float o[SLABS][OUTPUTS / 2] = {};
+        Softmax<WIDENS> softmax[SLABS];
 
         DEVICE Warp(const Params &params, const Tile &tile) : p(params), t(tile) {}
 
@@ -109,7 +114,7 @@ struct Attention {
         }
 
         DEVICE void multiply_values(const uint32_t (&weights)[SLABS][KEYS / 4], uint32_t v) {
-            constexpr int SLICES = DIM / 16;
+            constexpr int SLICES = OUTPUTS / 16;
             walk_squares<KEYS / 16 * SLICES>(
                 [&](int step, uint32_t(&b)[4]) {
                     load_matrices<true>(b, square<KEYS>(v, step / SLICES * 16, step % SLICES * 16));
@@ -133,11 +138,11 @@ struct Attention {
                 // No block is negative, but ptxas cannot know. So it holds no registers for what
                 // follows from the rows, which only a few blocks need.
                 finish_logits<T, GENERAL>(
-                    p, [&] { return t; }, row_of(slab) + (block >> 31), block, t.clear_first,
-                    clear_end, s[slab]);
+                    p, softmax[slab], [&] { return t; }, row_of(slab) + (block >> 31), block,
+                    t.clear_first, clear_end, s[slab]);
                 softmax[slab].template absorb<T>(p, s[slab], weights[slab], o[slab], false);
             }
-            multiply_values(weights, stage + V_AT + down());
+            multiply_values(weights, stage + V_AT + first_column * 2 * KEYS + down());
         }
 
         DEVICE void fill_ring(const Loader &loader, int first, int end) {
@@ -165,6 +170,9 @@ struct Attention {
         DEVICE void run() {
             Loader loader(p, t);
             begin(loader);
+            if constexpr (WIDENS)
+                for (auto &slab : softmax)
+                    slab.set(p, scales_of(p, t));
             // No row of this warp sees a key from `seen_end` on, and none ends before `clear_end`.
             bool has_rows = RowPlace(p, t, first_row).exists;
             int seen_end = has_rows ? end_key_of(first_row + WARP_ROWS - 1) : 0;
@@ -177,6 +185,8 @@ struct Attention {
             for (int i = 0; i < t.blocks; i++) {
                 int block = Loader::block(p, t, i);
                 async_wait<AHEAD - 1>();
+                if (WIDENS)
+                    Loader::template widen<T>(ring[0]);
                 __syncthreads();
                 loader.load(p, t, i + AHEAD, ring[AHEAD]);
                 if (Keys<KEYS, GENERAL>::first_of(block) < seen_end)
@@ -187,7 +197,7 @@ struct Attention {
                 return;
 #pragma unroll
             for (int slab = 0; slab < SLABS; slab++)
-                store_tile<T, GENERAL>(p, t, row_of(slab), softmax[slab], o[slab]);
+                store_tile<T, GENERAL>(p, t, row_of(slab), softmax[slab], o[slab], first_column);
         }
     };
 

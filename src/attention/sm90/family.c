@@ -3,19 +3,31 @@
 #include "attention/variants.h"
 
 TLF_DECLARE_IMAGES(attention_sm90);
+extern tlf_image tlf_image_attention_sm90_fp8;
 
 static TLF_FITTED tlf_variant variants[] = {
-#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
-    {"sm90_d" #dim "_q" #rows "_k" #keys "_" #kind,                                                \
+#define ROW(name, dim, v_dim, rows, keys, stages, q_stages, kind, cycles, ...)                     \
+    {name,                                                                                         \
      TLF_FAMILY_sm90,                                                                              \
      {rows, keys, dim, rows},                                                                      \
-     .features = TLF_SERVES(DIM_##dim) | TLF_SERVES_##kind(rows, keys),                            \
-     .choices = TLF_CHOICES_##kind | TLF_CHOICE_QUEUE,                                             \
-     .threads = 128 + 2 * (rows),                                                                  \
-     .shared_bytes = TLF_ATTENTION_SHARED_BYTES(dim, dim, rows, keys, stages, q_stages),           \
+     .features = TLF_SERVES_DIMS(dim, v_dim) | TLF_SERVES_##kind(rows, keys),                      \
+     .choices = TLF_CHOICES(kind) | TLF_CHOICE_QUEUE,                                              \
+     .threads = 128 + 2 * (rows) + 128 * TLF_IS_WIDE(dim),                                         \
+     .shared_bytes =                                                                               \
+         TLF_ATTENTION_SHARED_BYTES(dim, v_dim, rows, keys, stages, q_stages, TLF_KIND_##kind),    \
      .blocks_per_sm = TLF_ATTENTION_BLOCKS_PER_SM(dim, rows),                                      \
      .cost = (cycles),                                                                             \
-     TLF_16_BIT_KERNELS(attention_sm90, "attention_sm90_d" #dim "_q" #rows "_k" #keys "_" #kind)},
+     __VA_ARGS__},
+#define NAME(dims, rows, keys, kind) "sm90_d" #dims "_q" #rows "_k" #keys "_" #kind
+#define VARIANT(dims, rows, keys, stages, q_stages, kind, cycles)                                  \
+    ROW(NAME(dims, rows, keys, kind), TLF_K_DIM_##dims, TLF_V_DIM_##dims, rows, keys, stages,      \
+        q_stages, kind, cycles,                                                                    \
+        TLF_16_BIT_KERNELS(attention_sm90, "attention_" NAME(dims, rows, keys, kind)))
+#define FP8_VARIANT(dims, rows, keys, stages, q_stages, cycles)                                    \
+    ROW(NAME(dims, rows, keys, fp8), TLF_K_DIM_##dims, TLF_V_DIM_##dims, rows, keys, stages,       \
+        q_stages, fp8, cycles, .types = TLF_TYPE(TLF_E4M3),                                        \
+        .kernels = &(tlf_kernel){.image = &tlf_image_attention_sm90_fp8,                           \
+                                 .name = "attention_" NAME(dims, rows, keys, fp8)})
 #include "attention/sm90/variants.def"
 };
 
@@ -23,7 +35,9 @@ TLF_COST(SHARED_SM_SLOWDOWN, 1.38);
 TLF_COST(BLOCK_BYTES_PER_CYCLE, 24);
 
 static int merge_bytes(const tlf_variant *v) {
-    return v->tile.rows == 64 ? 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->tile.depth) : 0;
+    int bytes = 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->tile.depth);
+    bool fits = v->shared_bytes + bytes <= TLF_SHARED_BYTES_sm90;
+    return v->tile.rows == 64 && !TLF_IS_WIDE(v->tile.depth) && fits ? bytes : 0;
 }
 
 static double slowdown(int64_t others) {
@@ -36,11 +50,12 @@ static double pull(void) {
 
 static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int heads, int rows,
                          tlf_tensor_map *map) {
+    int bytes = tlf_dtype_bytes(t->dtype);
     tlf_map_spec spec = {.base = t->data,
-                         .element_bytes = 2,
+                         .element_bytes = bytes,
                          .swizzle_bytes = 128,
                          .rank = 4,
-                         .dims = {{t->shape[3], 1, 64},
+                         .dims = {{t->shape[3], 1, 128 / bytes},
                                   {t->shape[2], t->strides[2], heads},
                                   {t->shape[1], t->strides[1], rows},
                                   {t->shape[0], t->strides[0], 1}}};
@@ -54,6 +69,8 @@ static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cu
     int keys = (int)tlf_gcd(p->block_keys.value, p->batch.page_size);
     p->segment = keys % 16 ? 0 : keys;
     TLF_TRY(encode(scope, &problem->q, (int)p->pack.value, (int)p->tile_queries.value, &p->q_map));
+    if (problem->k.dtype == TLF_E4M3)
+        return TLF_OK;
     TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, keys, &p->k_map));
     return encode(scope, has_keys ? &problem->v : &problem->q, 1, keys, &p->v_map);
 }

@@ -9,6 +9,14 @@
 
 constexpr int GATHERERS = 3;
 
+// Those of the next block, for a warp whose part of this one begins at `first`.
+template <class S>
+DEVICE void prefetch_pages(const Params &p, const Tile &t, int key, int first) {
+    if (int ahead = first - S::KEYS + 2 * lane_index(); ahead >= 0 && ahead < key)
+        prefetch_to_l1(p.batch.block_table + t.sequence * p.batch.table_stride +
+                       tlf_quotient(ahead, p.page_size));
+}
+
 template <class S>
 struct Gatherer {
     using Source = typename S::Source;
@@ -66,13 +74,12 @@ struct Gatherer {
 #pragma unroll
         for (int i = 0; i < LOOKUPS; i++)
             places[i] = Source::in_pages(p, t, min(first + 32 * i + lane_index(), last));
-        if (int ahead = first - S::KEYS + 2 * lane_index(); ahead >= 0 && ahead < key)
-            prefetch_to_l1(p.batch.block_table + t.sequence * p.batch.table_stride +
-                           tlf_quotient(ahead, p.page_size));
+        prefetch_pages<S>(p, t, key, first);
         copy<S::DIM / 64>(p.k, p.dim, k_ring, shared_base() + S::K_AT);
         Ring<S::STAGES> v_ring = k_ring;
         v_ring.barriers += S::V_RING_AT - S::K_RING_AT;
-        copy<S::V_DIM / 64>(p.v, p.v_dim, v_ring, shared_base() + S::V_AT);
+        if (!S::LATENT)
+            copy<S::V_DIM / 64>(p.v, p.v_dim, v_ring, shared_base() + S::V_AT);
         k_ring.advance();
     }
 };

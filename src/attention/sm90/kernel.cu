@@ -5,48 +5,32 @@
 // P V goes with the next tile's first Q K^T. Warpgroups issue in turns, which puts one's softmax
 // and epilogue under another's products. One whose rows do not exist only keeps step.
 #include "attention/logits.cuh"
+#include "attention/sm90/follower.cuh"
 #include "attention/sm90/merge.cuh"
 #include "attention/sm90/producer.cuh"
-#include "cuda/ptx/wgmma.cuh"
 
 template <class T, class S>
 struct Attention {
     static constexpr int DIM = S::DIM, V_DIM = S::V_DIM, KEYS = S::KEYS, STAGES = S::STAGES;
-    static constexpr int CONSUMERS = S::CONSUMERS, Q_STRIP = S::Q_STRIP, KV_STRIP = S::KV_STRIP;
-    static constexpr bool GENERAL = S::GENERAL, MERGES = CONSUMERS == 1;
+    static constexpr int CONSUMERS = S::CONSUMERS, GROUPS = CONSUMERS + S::WIDE,
+                         KV_STRIP = S::KV_STRIP;
+    static constexpr bool GENERAL = S::GENERAL, MERGES = GROUPS == 1;
     static constexpr bool IDLES = GENERAL && CONSUMERS > 1;
-    static constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+    static constexpr int THREADS = (GROUPS + 1) * WARPGROUP;
     static constexpr int BLOCKS_PER_SM = TLF_ATTENTION_BLOCKS_PER_SM(DIM, S::ROWS);
     // Up to 256 threads on an SM all have the most registers already.
     static constexpr bool MOVES_REGISTERS = THREADS * BLOCKS_PER_SM > 256;
     static constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : GENERAL ? 56 : 40;
     static constexpr int CONSUMER_REGISTERS =
-        (65536 / BLOCKS_PER_SM / THREADS / 8 * 8 * (CONSUMERS + 1) - PRODUCER_REGISTERS) /
-        CONSUMERS / 8 * 8;
+        (65536 / BLOCKS_PER_SM / THREADS / 8 * 8 * (GROUPS + 1) - PRODUCER_REGISTERS) / GROUPS / 8 *
+        8;
 
-    // Named barriers, one of each per consumer.
-    static constexpr int TURN = 1, SCRUBBED = TURN + CONSUMERS;
+    // Named barriers, one of the first two for each consumer.
+    static constexpr int TURN = 1, SCRUBBED = TURN + CONSUMERS, BEGUN = SCRUBBED + CONSUMERS;
 
     static DEVICE Inbox inbox_of(int warp) {
         return {shared_base() + S::INBOXES_AT + warp * TLF_ATTENTION_WARP_INBOX_BYTES(V_DIM),
                 shared_base() + S::INBOX_BARRIERS_AT + 8 * warp};
-    }
-
-    static DEVICE void multiply_keys(float (&s)[KEYS / 2], uint32_t q, uint32_t k) {
-        Descriptor a = describe_strips(q), b = describe_strips(k);
-#pragma unroll
-        for (int i = 0; i < DIM / 16; i++)
-            Mma<KEYS>::template shared<T, K_MAJOR, K_MAJOR>(s, a + (i / 4 * Q_STRIP + i % 4 * 32),
-                                                            b + (i / 4 * KV_STRIP + i % 4 * 32), i);
-    }
-
-    static DEVICE void multiply_values(float (&o)[V_DIM / 2], const uint32_t (&weights)[KEYS / 4],
-                                       uint32_t v, bool accumulate) {
-        Descriptor b = describe_strips(v, KV_STRIP);
-#pragma unroll
-        for (int i = 0; i < KEYS / 16; i++)
-            Mma<V_DIM>::template registers<T, MN_MAJOR>(o, weights + 4 * i, b + i * 2048,
-                                                        i || accumulate);
     }
 
     // Rows of V past the sequence may hold NaN, which a weight of 0 would not cancel. Every
@@ -86,9 +70,10 @@ struct Attention {
         int tile = -1, number, left, clear_first, clear_end;
         bool busy = true,
              was_busy = true; // whether it has rows in this step's tile, and the last's
-        float s[KEYS / 2], o[V_DIM / 2];
+        float s[KEYS / 2], o[V_DIM / (2 + 2 * S::WIDE)];
         uint32_t weights[KEYS / 4];
-        Softmax softmax;
+        Softmax<S::WIDENS> softmax;
+        Mail<S> mail;
 
         DEVICE Consumer(const Params &params, int consumer_warp) : p(params), warp(consumer_warp) {}
 
@@ -109,6 +94,8 @@ struct Attention {
         // The last block's P V and the next one's Q K^T. The first step has only the one, and the
         // last only the other. Returns the next block, which it looks up while they run.
         DEVICE int multiply(bool output, bool accumulate, bool scores) {
+            if (S::WIDE && output)
+                mail.write(weights, softmax);
             if (output)
                 v_ring.wait_full();
             if (scores)
@@ -119,17 +106,19 @@ struct Attention {
             pin(o), pin(weights), pin(s);
             if (output && was_busy) {
                 wgmma_fence();
-                multiply_values(o, weights, shared_base() + S::V_AT + v_ring.stage * S::V_BYTES,
-                                accumulate);
+                multiply_values<T, S>(
+                    o, weights, shared_base() + S::V_AT + v_ring.stage * S::V_BYTES, accumulate);
                 wgmma_commit();
             }
             if (scores && busy) {
                 wgmma_fence();
-                multiply_keys(s, shared_base() + q_ring.stage * S::Q_BYTES + index * 64 * 128,
-                              shared_base() + S::K_AT + k_ring.stage * S::K_BYTES);
+                multiply_keys<T, S>(s, shared_base() + q_ring.stage * S::Q_BYTES + index * 64 * 128,
+                                    shared_base() + S::K_AT + k_ring.stage * S::K_BYTES);
                 wgmma_commit();
             }
             pass_turn(index);
+            if (S::WIDE && output)
+                mail.send();
             int block = scores ? S::Source::block(p, number) : 0;
             wgmma_wait<0>();
             pin(o), pin(weights), pin(s);
@@ -138,7 +127,8 @@ struct Attention {
                 v_ring.advance();
             }
             if (scores) {
-                k_ring.release();
+                if (!S::LATENT)
+                    k_ring.release();
                 k_ring.advance();
             }
             if (left == 0) {
@@ -148,8 +138,22 @@ struct Attention {
             return block;
         }
 
+        template <class Out>
+        DEVICE void store_as(bool merges) {
+            merges ? merge_in_cluster<Out, GENERAL>(p, S::published(tile - 1), row, softmax, o,
+                                                    inbox_of(warp))
+                   : store_tile<Out, GENERAL>(p, S::published(tile - 1), row, softmax, o);
+        }
+
+        DEVICE void store(bool merges) {
+            S::FP8 &&p.dtype == TLF_BF16 ? store_as<bf16>(merges) : store_as<T>(merges);
+        }
+
         DEVICE void run() {
-            if (!begin_tile())
+            bool any = begin_tile();
+            if (S::WIDE)
+                named_arrive(BEGUN, 2 * WARPGROUP);
+            if (!any)
                 return;
             if (index == CONSUMERS - 1)
                 pass_turn(index);
@@ -159,22 +163,23 @@ struct Attention {
                 int block = multiply(pending, accumulate, live);
                 if (fresh) {
                     if (MERGES && pending && p.cluster > 1)
-                        return merge_in_cluster<T, GENERAL>(p, S::published(tile - 1), row, softmax,
-                                                            o, inbox_of(warp));
+                        return store(true);
                     if (pending && was_busy)
-                        store_tile<T, GENERAL>(p, S::published(tile - 1), row, softmax, o);
+                        store(false);
                     if (!live)
                         return;
                     softmax = {};
+                    if constexpr (S::WIDENS)
+                        softmax.set(p, scales_of(p, S::published(tile)));
                     if (GENERAL && busy && !S::gathers(p))
                         scrub_values(v_ring, S::published(tile).keys - S::Source::first_of(block),
                                      index);
                 }
                 if (busy) {
                     finish_logits<T, GENERAL>(
-                        p, [&] { return S::published(tile); }, row, block, clear_first, clear_end,
-                        s);
-                    softmax.absorb<T>(p, s, weights, o, fresh);
+                        p, softmax, [&] { return S::published(tile); }, row, block, clear_first,
+                        clear_end, s);
+                    softmax.template absorb<T>(p, s, weights, o, fresh);
                 }
                 was_busy = busy;
                 accumulate = !fresh;
@@ -190,13 +195,16 @@ struct Attention {
         int loaders = S::gathers(p) ? 32 * GATHERERS : 1;
         if (warp == 0 && elect_one()) {
             prefetch_map(p.q_map);
-            prefetch_map(p.k_map);
-            prefetch_map(p.v_map);
+            if (!S::WIDENS)
+                prefetch_map(p.k_map), prefetch_map(p.v_map);
         }
         if (warp == 1) {
             Ring<S::Q_STAGES>(shared_base() + S::Q_RING_AT).init(1, 4 * CONSUMERS);
-            Ring<STAGES>(shared_base() + S::K_RING_AT).init(loaders, 4 * CONSUMERS);
-            Ring<STAGES>(shared_base() + S::V_RING_AT).init(loaders, 4 * CONSUMERS);
+            if (!S::LATENT)
+                Ring<STAGES>(shared_base() + S::K_RING_AT).init(loaders, 4 * CONSUMERS);
+            Ring<STAGES>(shared_base() + S::V_RING_AT).init(loaders, 4 * GROUPS);
+            if (S::WIDE)
+                Mail<S>().init(4, 4);
         }
         if (MERGES && p.cluster > 1 && warp >= 4 && elect_one())
             barrier_init(inbox_of(warp - 4).barrier, 1);
@@ -221,18 +229,33 @@ struct Attention {
             if (warp == 3)
                 return find_tiles<S>(p, [&] { meet(p); });
             meet(p);
-            load_tiles<S>(p, warp);
+            load_tiles<T, S>(p, warp);
         } else {
             if (MOVES_REGISTERS)
                 grow_registers<CONSUMER_REGISTERS>();
             meet(p);
+            if constexpr (S::WIDE)
+                if (warp >= 8) {
+                    named_sync(BEGUN, 2 * WARPGROUP);
+                    return follow<T, S>(p, (warp - 8) * 16 + lane_index() / 4);
+                }
             Consumer(p, warp - 4).run();
         }
     }
 };
 
-#define VARIANT(dim, rows, keys, stages, q_stages, kind, cycles)                                   \
-    TLF_KERNEL(                                                                                    \
-        attention_sm90_d##dim##_q##rows##_k##keys##_##kind, Params,                                \
-        Attention<TLF_ELEMENT, Shape<dim, dim, rows, keys, stages, q_stages, TLF_KIND_##kind>>)
+// An image holds either the kernels for a q of one 16-bit type, or those for e4m3.
+#define KERNEL(T, dims, rows, keys, stages, q_stages, kind)                                        \
+    TLF_KERNEL(attention_sm90_d##dims##_q##rows##_k##keys##_##kind, Params,                        \
+               Attention<T, Shape<TLF_K_DIM_##dims, TLF_V_DIM_##dims, rows, keys, stages,          \
+                                  q_stages, TLF_KIND_##kind>>)
+#ifdef TLF_ELEMENT
+#define VARIANT(dims, rows, keys, stages, q_stages, kind, cycles)                                  \
+    KERNEL(TLF_ELEMENT, dims, rows, keys, stages, q_stages, kind)
+#define FP8_VARIANT(...)
+#else
+#define VARIANT(...)
+#define FP8_VARIANT(dims, rows, keys, stages, q_stages, cycles)                                    \
+    KERNEL(f16, dims, rows, keys, stages, q_stages, fp8)
+#endif
 #include "attention/sm90/variants.def"

@@ -18,7 +18,7 @@ struct Inbox {
     }
 };
 
-template <bool GENERAL, int COUNT>
+template <bool GENERAL, class Softmax, int COUNT>
 DEVICE void send_rows(const Params &p, const Tile &t, int row, const Softmax &softmax,
                       const float (&o)[COUNT], Inbox inbox) {
     int pairs = 8 >> (__ffs(p.cluster) - 1), g = lane_index() / 4;
@@ -99,7 +99,7 @@ DEVICE void merge_rows(const Params &p, const Tile &t, int warp_row, Inbox inbox
 }
 
 // The block's rank in its cluster is the tile's split. Every block must have set up its barriers.
-template <class T, bool GENERAL, int COUNT>
+template <class T, bool GENERAL, class Softmax, int COUNT>
 DEVICE void merge_in_cluster(const Params &p, const Tile &t, int row, const Softmax &softmax,
                              const float (&o)[COUNT], Inbox inbox) {
     constexpr int BYTES = TLF_ATTENTION_WARP_INBOX_BYTES(2 * COUNT);

@@ -1,12 +1,12 @@
 // The producer warpgroup. One warp finds the block's tiles, and one each loads Q, K and V. Where
-// pages are too small for TMA, those three gather K and V together.
+// pages are too small for TMA, or the cache is e4m3, those three gather K and V together.
 //
 // The next tile is found once all three loaders have let go of the last. K's does so only near that
 // tile's end, so a block draws its work no earlier than it must.
 #pragma once
 
 #include "attention/schedule.cuh"
-#include "attention/sm90/gather.cuh"
+#include "attention/sm90/widen.cuh"
 #include "cuda/ptx/copy.cuh"
 
 constexpr int LEAD = 2; // the blocks of K still to load when the next tile is sought
@@ -66,23 +66,25 @@ struct TileReader : Ring<1> {
     }
 };
 
-template <int STRIPS>
+template <int STRIPS, int COLUMNS = 64>
 DEVICE void load_strips(uint32_t to, int strip_bytes, const tlf_tensor_map &map, uint32_t barrier,
                         int head, int row, int outer, Keep keep) {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; strip++)
-        copy_box(to + strip * strip_bytes, map, barrier, 64 * strip, head, row, outer, keep);
+        copy_box(to + strip * strip_bytes, map, barrier, COLUMNS * strip, head, row, outer, keep);
 }
 
-template <int STRIPS>
+template <int STRIPS, int COLUMNS = 64>
 DEVICE void prefetch_strips(const tlf_tensor_map &map, int head, int row, int outer) {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; strip++)
-        prefetch_box(map, 64 * strip, head, row, outer);
+        prefetch_box(map, COLUMNS * strip, head, row, outer);
 }
 
 template <class S>
 struct QueryLoader {
+    static constexpr int COLUMNS = S::FP8 ? 128 : 64;
+
     const Params &p;
     const Tile &t;
     Ring<S::Q_STAGES> ring{shared_base() + S::Q_RING_AT};
@@ -90,7 +92,7 @@ struct QueryLoader {
     DEVICE int outer() const { return S::GENERAL && p.batch.cu_seqlens_q ? 0 : t.sequence; }
 
     DEVICE void prefetch() const {
-        prefetch_strips<S::DIM / 64>(p.q_map, t.head, t.q_start + t.query, outer());
+        prefetch_strips<S::K_STRIPS, COLUMNS>(p.q_map, t.head, t.q_start + t.query, outer());
     }
 
     DEVICE void load(bool first) {
@@ -99,10 +101,10 @@ struct QueryLoader {
             prefetch();
         ring.wait_empty();
         if (elect_one()) {
-            barrier_expect(ring.full(), p.pack.value * p.tile_queries.value * S::DIM * 2);
-            load_strips<S::DIM / 64>(shared_base() + ring.stage * S::Q_BYTES, S::Q_STRIP, p.q_map,
-                                     ring.full(), t.head, t.q_start + t.query, outer(),
-                                     Keep::NORMAL);
+            barrier_expect(ring.full(), p.pack.value * p.tile_queries.value * S::K_STRIPS * 128);
+            load_strips<S::K_STRIPS, COLUMNS>(shared_base() + ring.stage * S::Q_BYTES, S::Q_STRIP,
+                                              p.q_map, ring.full(), t.head, t.q_start + t.query,
+                                              outer(), Keep::NORMAL);
         }
         ring.advance();
     }
@@ -137,6 +139,29 @@ DEVICE void load_queries_or_gather(const Params &p, int warp) {
         queries.finish();
     if (S::gathers(p))
         wait_for_copies();
+}
+
+// The same over an e4m3 cache. A tile's Q may have to wait for the last tile's last block, which
+// only the next load hands over.
+template <class T, class S>
+DEVICE void load_queries_and_widen(const Params &p, int warp) {
+    TileReader<S> tiles;
+    Tile t = {};
+    QueryLoader<S> queries = {p, t};
+    Widener<T, S> widener(p, t, warp);
+#pragma unroll 1
+    while (tiles.next(p, t, [] {})) {
+#pragma unroll 1
+        for (int left = t.blocks - 1; left >= 0; left--) {
+            barrier_arrive_for_warp_if(left == min(t.blocks - 1, LEAD), tiles.empty());
+            widener.load(S::Source::first_of(S::Source::block(p, t.first + left)));
+            if (warp == 0 && left == t.blocks - 1)
+                queries.load(true);
+        }
+    }
+    widener.finish();
+    if (warp == 0)
+        queries.finish();
 }
 
 // The warp that loads K, or V. It looks its pages up before it waits for a stage.
@@ -196,6 +221,8 @@ struct KeyLoader {
 #pragma unroll 1
             for (int left = t.blocks - 1; left >= 0; left--, ring.advance()) {
                 barrier_arrive_for_warp_if(left == lets_go, tiles.empty());
+                if (S::LATENT && values)
+                    continue;
                 int key = Source::first_of(Source::block(p, t.first + left));
                 Source::paged(p) ? load_segments(key) : load_rows(key);
             }
@@ -203,9 +230,11 @@ struct KeyLoader {
     }
 };
 
-template <class S>
+template <class T, class S>
 DEVICE void load_tiles(const Params &p, int warp) {
-    if (warp == 0 || S::gathers(p))
+    if constexpr (S::WIDENS)
+        load_queries_and_widen<T, S>(p, warp);
+    else if (warp == 0 || S::gathers(p))
         load_queries_or_gather<S>(p, warp);
     else if (warp == 1 || S::K_BYTES == S::V_BYTES)
         KeyLoader<S, S::K_BYTES>{p, warp == 2}.run();

@@ -1,7 +1,7 @@
 // A variant's shape, its map of shared memory, and the tiles that its warps pass along.
 //
-// Shared memory: Q | K ring | V ring | tiles and barriers | inboxes, when splits merge on chip.
-// Q, K and V are stored as strips of 64 columns with the 128-byte swizzle.
+// layout.h lists the parts of shared memory. Q, K and V are stored as strips of 128 bytes with that
+// swizzle. Where V is a part of K, the two rings are one.
 #pragma once
 
 #include "attention/keys.cuh"
@@ -9,34 +9,45 @@
 #include "cuda/ptx/shared.cuh"
 #include "cuda/ring.cuh"
 
-template <int DIM_, int V_DIM_, int ROWS_, int KEYS_, int STAGES_, int Q_STAGES_, bool GENERAL_>
+template <int DIM_, int V_DIM_, int ROWS_, int KEYS_, int STAGES_, int Q_STAGES_, int KIND>
 struct Shape {
     static constexpr int DIM = DIM_, V_DIM = V_DIM_, ROWS = ROWS_, KEYS = KEYS_;
     static constexpr int STAGES = STAGES_, Q_STAGES = Q_STAGES_, CONSUMERS = ROWS / 64;
-    static constexpr bool GENERAL = GENERAL_;
+    static constexpr bool GENERAL = KIND != TLF_KIND_plain, WIDENS = KIND >= TLF_KIND_widening;
+    static constexpr bool FP8 = KIND == TLF_KIND_fp8, WIDE = TLF_IS_WIDE(DIM),
+                          LATENT = TLF_IS_LATENT(DIM);
+    static_assert(!WIDE || (CONSUMERS == 1 && GENERAL), "one warpgroup leads, and one follows");
     static_assert(DIM % 64 == 0 && V_DIM % 64 == 0 && ROWS % 64 == 0 && KEYS % 16 == 0,
                   "whole strips and wgmmas");
     using Source = Keys<KEYS, GENERAL>;
 
-    static constexpr int Q_STRIP = ROWS * 128, Q_BYTES = DIM / 64 * Q_STRIP;
+    static constexpr int K_STRIPS = TLF_ATTENTION_K_BYTES(DIM, KIND) / 128;
+    static constexpr int Q_STRIP = ROWS * 128, Q_BYTES = K_STRIPS * Q_STRIP;
     static constexpr int KV_STRIP = KEYS * 128;
-    static constexpr int K_BYTES = DIM / 64 * KV_STRIP, V_BYTES = V_DIM / 64 * KV_STRIP;
-    static constexpr int K_AT = Q_STAGES * Q_BYTES, V_AT = K_AT + STAGES * K_BYTES;
+    static constexpr int K_BYTES = K_STRIPS * KV_STRIP,
+                         V_BYTES = LATENT ? K_BYTES : V_DIM / 64 * KV_STRIP;
+    static constexpr int K_AT = Q_STAGES * Q_BYTES, V_AT = K_AT + !LATENT * STAGES * K_BYTES;
+    static constexpr int WAITING_AT = V_AT + STAGES * V_BYTES;
+    static constexpr int WAITING_K_BYTES = KEYS * TLF_WAITING_K_BYTES(DIM, KIND);
+    static constexpr int WAITING_BYTES =
+        WAITING_K_BYTES + KEYS * TLF_WAITING_V_BYTES(DIM, V_DIM, KIND);
 
     // Tile n is published once Q of n - 2 is on its way. That took the place of the Q of
     // n - 2 - Q_STAGES, before whose release only the tile ahead of it may lack its epilogue.
-    static constexpr int TILES_AT = V_AT + STAGES * V_BYTES, TILE_SLOTS = 8;
+    static constexpr int TILES_AT = WAITING_AT + 2 * WAITING_BYTES, TILE_SLOTS = 8;
     static_assert(TILE_SLOTS >= Q_STAGES + 4, "a published tile lasts until its epilogue");
     static constexpr int TILE_RING_AT = TILES_AT + TILE_SLOTS * sizeof(Tile);
     static constexpr int Q_RING_AT = TILE_RING_AT + Ring<1>::BYTES;
     static constexpr int K_RING_AT = Q_RING_AT + Ring<Q_STAGES>::BYTES;
-    static constexpr int V_RING_AT = K_RING_AT + Ring<STAGES>::BYTES;
+    static constexpr int V_RING_AT = K_RING_AT + !LATENT * Ring<STAGES>::BYTES;
     static constexpr int INBOX_BARRIERS_AT = V_RING_AT + Ring<STAGES>::BYTES;
-    static constexpr int INBOXES_AT = TILES_AT + TLF_ATTENTION_CONTROL_BYTES;
-    static_assert(INBOX_BARRIERS_AT + 4 * 8 <= INBOXES_AT, "the control words fit");
+    static constexpr int MAIL_RING_AT = INBOX_BARRIERS_AT + 4 * 8;
+    static constexpr int INBOXES_AT = TILES_AT + TLF_ATTENTION_CONTROL_BYTES, MAIL_AT = INBOXES_AT;
+    static_assert(MAIL_RING_AT + Ring<1>::BYTES <= INBOXES_AT, "the control words fit");
 
-    // Pages that are too small for TMA are copied by every lane of a warp.
-    static DEVICE bool gathers(const Params &p) { return GENERAL && !p.segment; }
+    // Pages that are too small for TMA, and all of an e4m3 cache, are copied by every lane of a
+    // warp.
+    static DEVICE bool gathers(const Params &p) { return WIDENS || (GENERAL && !p.segment); }
 
     static DEVICE uint32_t tile_slot(int count) {
         return shared_base() + TILES_AT + (unsigned)count % TILE_SLOTS * sizeof(Tile);

@@ -18,6 +18,14 @@ DEVICE void copy_async(uint32_t to, const void *from, bool valid) {
                  : "memory");
 }
 
+// The same for 8 bytes, through L1.
+DEVICE void copy_async8(uint32_t to, const void *from, bool valid) {
+    asm volatile("{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+                 "cp.async.ca.shared.global.L2::128B [%0], [%1], 8, skip;\n}" ::"r"(to),
+                 "l"(from), "r"((int)valid)
+                 : "memory");
+}
+
 // Does nothing unless `condition` holds. Predicated, so that a main loop has no branch.
 DEVICE void copy_async_if(bool condition, uint32_t to, const void *from, bool valid = true) {
     asm volatile("{\n.reg .pred p, ignore;\nsetp.ne.b32 p, %2, 0;\nsetp.eq.b32 ignore, %3, 0;\n"

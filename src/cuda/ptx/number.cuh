@@ -74,6 +74,36 @@ struct e4m3 {
     }
 };
 
+// The bits of `a` where `mask` is set, and of `b` elsewhere.
+DEVICE uint32_t blend(uint32_t mask, uint32_t a, uint32_t b) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
+    return a;
+}
+
+DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
+#if TLF_HOPPER
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return pair;
+#else
+    // Moved into place, a byte reads as 2^-8 of its value. Only NaN carries into the top exponent
+    // bit, which makes it fp16's NaN.
+    uint32_t high = __byte_perm(bytes, 0, 0x1404), magnitudes = high >> 1 & 0x3f803f80;
+    uint32_t tops = blend(0x40004000, magnitudes + 0x00800080, high) & 0xc000c000;
+    return f16::multiply(tops | magnitudes, 0x5c005c00);
+#endif
+}
+
+// Eight e4m3 values, exactly.
+template <class T>
+DEVICE uint4 widen_bytes(uint2 bytes) {
+    auto pair = [](uint32_t two) {
+        two = e4m3_pair_to_f16(two);
+        return T::DTYPE == TLF_F16 ? two : T::pack(f16::widen(two), f16::widen(two >> 16));
+    };
+    return {pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16)};
+}
+
 // For a 16-bit type that is known only at run time.
 DEVICE uint32_t pack_as(int dtype, float low, float high) {
     return TLF_BY_16_BIT_TYPE(dtype, f16::pack(low, high), bf16::pack(low, high));

@@ -110,8 +110,14 @@ struct Mma;
     template <> struct Mma<N> { \
         template <class T, Major A, Major B> \
         static DEVICE void shared(float (&d)[N / 2], Descriptor a, Descriptor b, bool accumulate) { \
-            TLF_WGMMA(N, i0, "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4, \
-                      "l"(a.bits()), "l"(b.bits()), "n"((int)A), "n"((int)B)); \
+            if constexpr (T::DTYPE == TLF_E4M3) { \
+                static_assert(A == K_MAJOR && B == K_MAJOR); \
+                TLF_WGMMA_AS(N, "k32", "e4m3", i0, "%" #i1 ", %" #i2 ", p, 1, 1", \
+                             "l"(a.bits()), "l"(b.bits())); \
+            } else { \
+                TLF_WGMMA(N, i0, "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4, \
+                          "l"(a.bits()), "l"(b.bits()), "n"((int)A), "n"((int)B)); \
+            } \
         } \
         template <class T, Major B> \
         static DEVICE void registers(float (&d)[N / 2], const uint32_t *a, Descriptor b, \
@@ -135,6 +141,7 @@ TLF_DEFINE_MMA(48, 24, 25, 26, 27, 28, 29, 30)
 TLF_DEFINE_MMA(64, 32, 33, 34, 35, 36, 37, 38)
 TLF_DEFINE_MMA(80, 40, 41, 42, 43, 44, 45, 46)
 TLF_DEFINE_MMA(96, 48, 49, 50, 51, 52, 53, 54)
+TLF_DEFINE_MMA(112, 56, 57, 58, 59, 60, 61, 62)
 TLF_DEFINE_MMA(128, 64, 65, 66, 67, 68, 69, 70)
 TLF_DEFINE_MMA(160, 80, 81, 82, 83, 84, 85, 86)
 TLF_DEFINE_MMA(192, 96, 97, 98, 99, 100, 101, 102)
