@@ -22,13 +22,13 @@ typedef struct job {
     const tlf_attention_problem *problem;
     const tlf_cpu_kernels *cpu;
     const int64_t *first_tasks; /* of each sequence, and then the number of tasks */
-    float scales[COLUMNS];      /* the logits' scale, once for each column */
 } job;
 
 /* A task's state, which lives in its thread's scratch memory. */
 typedef struct tile {
     float logits[BLOCK_KEYS * STRIDE];
     float peaks[COLUMNS], totals[COLUMNS], decays[COLUMNS];
+    float scales[COLUMNS];     /* the logits' scale, once for each column */
     float addends[BLOCK_KEYS]; /* one column's part of an additive mask */
     int32_t queries[COLUMNS], heads[COLUMNS];
 
@@ -97,10 +97,17 @@ static tlf_cpu_view query_row(const tile *t, const tlf_tensor *x, int c) {
     return tlf_cpu_view_of(x, offset, 1, 0);
 }
 
+static float scale_of(const tile *t, const tlf_tensor *scales) {
+    return tlf_present(scales) ? ((const float *)scales->data)[t->kv_head * scales->strides[0]] : 1;
+}
+
 /* A sink is the softmax's first term: it is its own peak, and so weighs 1. */
 static void start_columns(tile *t) {
     const tlf_attention_problem *p = t->problem;
     const tlf_tensor *sinks = tlf_present(&p->sinks) ? &p->sinks : NULL;
+    double scale = (double)p->scale * scale_of(t, &p->q_scale) * scale_of(t, &p->k_scale);
+    for (int c = 0; c < COLUMNS; c++)
+        t->scales[c] = (float)scale;
     memset(t->q, 0, sizeof(float) * p->dim * STRIDE);
     memset(t->out, 0, sizeof(float) * p->v_dim * STRIDE);
     for (int c = 0; c < t->columns; c++) {
@@ -196,7 +203,7 @@ static void apply_masks(tile *t, int32_t key, int32_t count) {
     }
 }
 
-static void attend_block(const job *j, tile *t, int32_t key, int32_t count) {
+static void attend_block(tile *t, int32_t key, int32_t count) {
     const tlf_attention_problem *p = t->problem;
     tlf_cpu_tile logits = {t->logits, count, t->columns, STRIDE};
     tlf_cpu_tile out = {t->out, p->v_dim, t->columns, STRIDE};
@@ -209,7 +216,7 @@ static void attend_block(const job *j, tile *t, int32_t key, int32_t count) {
                                         .a_k_stride = 1,
                                         .b_stride = STRIDE},
                      &logits);
-    t->cpu->scale_columns(&logits, j->scales, NULL);
+    t->cpu->scale_columns(&logits, t->scales, NULL);
     if (p->softcap > 0)
         t->cpu->soft_limit(&logits, p->softcap);
     apply_masks(t, key, count);
@@ -230,9 +237,9 @@ static void attend_block(const job *j, tile *t, int32_t key, int32_t count) {
 
 static void finish_columns(tile *t) {
     const tlf_attention_problem *p = t->problem;
-    float inverses[COLUMNS] = {0};
+    float inverses[COLUMNS] = {0}, v_scale = p->v_factor * scale_of(t, &p->v_scale);
     for (int c = 0; c < t->columns; c++)
-        inverses[c] = 1 / t->totals[c];
+        inverses[c] = v_scale / t->totals[c];
     t->cpu->scale_columns(&(tlf_cpu_tile){t->out, p->v_dim, t->columns, STRIDE}, inverses, NULL);
 
     for (int c = 0; c < t->columns; c++) {
@@ -274,7 +281,7 @@ static void attend_tile(const void *context, int64_t task, void *scratch) {
     for (int32_t key = first_key(t, 0), count; key < end; key += count) {
         count = (int32_t)tlf_min(t->cells ? CELL_KEYS - key % CELL_KEYS : BLOCK_KEYS, end - key);
         if ((!t->cells || t->cells[key / CELL_KEYS]) && !bool_mask_hides_block(t, key, count))
-            attend_block(context, t, key, count);
+            attend_block(t, key, count);
     }
     finish_columns(t);
 }
@@ -309,9 +316,7 @@ tlf_status tlf_attention_cpu(const tlf_attention_problem *p, const tlf_call *cal
     for (int32_t b = 0; b < sequences; b++)
         first_tasks[b + 1] = first_tasks[b] + p->kv_heads * tlf_ceil_div(columns_of(p, b), COLUMNS);
 
-    job j = {p, tlf_cpu_kernels_for(call->isa), first_tasks, {0}};
-    for (int c = 0; c < COLUMNS; c++)
-        j.scales[c] = p->scale;
+    job j = {p, tlf_cpu_kernels_for(call->isa), first_tasks};
     tlf_status status = tlf_cpu_run_tasks(attend_tile, &j, first_tasks[sequences],
                                           call->exec.threads, tile_bytes(p));
     if (status == TLF_OK && p->zeroes_rows)

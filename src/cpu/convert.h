@@ -7,14 +7,26 @@
 #include "cpu/kernels.h"
 #include "cpu/vector.h"
 
+typedef uint8_t octets __attribute__((vector_size(LANES)));
+
 /* One vector of elements as they lie in memory. */
 typedef union elements {
     floats wide;
     halves narrow;
+    octets codes;
     char bytes[sizeof(floats)];
 } elements;
 
+/* Moved into an fp16, an e4m3's bits are 2^-8 of its value, subnormals included. */
+INLINE floats from_e4m3(octets codes) {
+    halves bits = __builtin_convertvector(codes, halves), magnitude = bits & 0x7f;
+    halves is_nan = (halves)(magnitude == TLF_E4M3_NAN);
+    return from_f16((bits & 0x80) << 8 | magnitude << 7 | is_nan) * 0x1p8f;
+}
+
 INLINE elements widen(elements x, int32_t dtype) {
+    if (dtype == TLF_E4M3)
+        x.wide = from_e4m3(x.codes);
     if (dtype == TLF_F16)
         x.wide = from_f16(x.narrow);
     if (dtype == TLF_BF16)
@@ -111,7 +123,10 @@ INLINE void convert(const tlf_cpu_view *view, const tlf_cpu_tile *tile, bool pac
 }
 
 ROUTINE void pack(const tlf_cpu_view *from, const tlf_cpu_tile *to) {
-    convert(from, to, true);
+    if (from->dtype == TLF_E4M3)
+        convert_lines(from, to, TLF_E4M3, true);
+    else
+        convert(from, to, true);
 }
 
 ROUTINE void store(const tlf_cpu_tile *from, const tlf_cpu_view *to) {

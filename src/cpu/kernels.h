@@ -25,7 +25,8 @@ typedef struct tlf_cpu_tile {
     int64_t stride;
 } tlf_cpu_tile;
 
-/* The caller's memory, seen as a matrix of fp16, bf16 or fp32. Strides count elements. */
+/* The caller's memory, seen as a matrix of fp16, bf16 or fp32, or of e4m3 if it is only read.
+ * Strides count elements. */
 typedef struct tlf_cpu_view {
     void *data;
     int32_t dtype;
