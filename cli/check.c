@@ -192,7 +192,10 @@ static void run_fixed_case(const char *flags, Result *result) {
     Text why = {0};
     Outcome outcome = run_case(&c, result->variant, result, &why);
     result->fixed += outcome == CASE_RAN;
-    if (outcome == CASE_IMPOSSIBLE || (outcome == CASE_UNSUPPORTED && !result->variant[0])) {
+    bool may_decline =
+        result->variant[0] || (device.is_gpu && device.info.compute_capability != 90 &&
+                               c.op->needs_hopper && c.op->needs_hopper(c.params));
+    if (outcome == CASE_IMPOSSIBLE || (outcome == CASE_UNSUPPORTED && !may_decline)) {
         text_add(&result->verdict.report, "an edge case was refused: %s\n", why.data);
         case_announce(&c, "check", NULL);
         text_add(&result->repeat, "%s", repeat_command());

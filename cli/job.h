@@ -35,9 +35,10 @@ typedef struct {
     int shape_params; /* how many of the first are printed even at their defaults */
     size_t params_size, state_size;
 
-    const char *const *fixed; /* edge cases as flags, ending in NULL */
-    const char *huge;         /* optional: one that needs many GB */
-    const ListedCase *tiny;   /* ending in NULL flags; they take each pipeline round once */
+    const char *const *fixed;                 /* edge cases as flags, ending in NULL */
+    bool (*needs_hopper)(const void *params); /* optional: other GPUs may refuse such a one */
+    const char *huge;                         /* optional: one that needs many GB */
+    const ListedCase *tiny; /* ending in NULL flags; they take each pipeline round once */
     void (*draw)(void *params, Size size, Rng *rng);
     void (*draw_choice)(Text *variant, Rng *rng); /* optional: appends one for a CUDA variant */
     bool choices_may_clash; /* a variant may refuse some values and pairs of them */

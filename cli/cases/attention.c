@@ -12,11 +12,23 @@ static int64_t kv_heads_of(const AttentionParams *p) {
 }
 
 static int64_t v_dim_of(const AttentionParams *p) {
-    return p->v_dim ? p->v_dim : p->dim;
+    return p->v_dim ? p->v_dim : min64(p->dim, MAX_V_DIM);
+}
+
+static int q_dtype_of(const AttentionParams *p) {
+    return p->dtype == Q_E4M3 ? TLF_E4M3 : listed_dtype(p->dtype);
+}
+
+static int kv_dtype_of(const AttentionParams *p) {
+    return p->kv_dtype ? TLF_E4M3 : q_dtype_of(p);
+}
+
+static int out_dtype_of(const AttentionParams *p) {
+    return p->out_dtype ? (int)p->out_dtype : p->dtype == Q_E4M3 ? TLF_BF16 : q_dtype_of(p);
 }
 
 static int option_dtype(const AttentionParams *p, int64_t type) {
-    return type == TYPE_SAME ? listed_dtype(p->dtype) : type == TYPE_F32 ? TLF_F32 : TLF_BOOL;
+    return type == TYPE_SAME ? out_dtype_of(p) : type == TYPE_F32 ? TLF_F32 : TLF_BOOL;
 }
 
 /* Where each packed sequence starts. Both sides draw from one stream, so equal maximum lengths give
@@ -73,18 +85,20 @@ static Array *head_array(Job *job, const char *name, Role role, int64_t layout, 
                          int64_t tokens, int64_t heads, int repeated) {
     const AttentionParams *p = job->params;
     int64_t dim = *name == 'v' || role == ROLE_OUTPUT ? v_dim_of(p) : p->dim;
+    int dtype = role == ROLE_OUTPUT ? out_dtype_of(p)
+                : *name == 'q'      ? q_dtype_of(p)
+                                    : kv_dtype_of(p);
     int64_t shape[] = {outer, tokens, heads, dim}, stored[] = {outer, tokens, heads, dim};
     if (repeated >= 0)
         stored[repeated] = 1;
-    bool padded = layout == LAYOUT_PADDED || layout == LAYOUT_MIXED;
+    int64_t pad = layout == LAYOUT_PADDED || layout == LAYOUT_MIXED ? 16 / dtype_size(dtype) : 0;
     bool heads_first = layout == LAYOUT_HEADS_FIRST || layout == LAYOUT_MIXED;
-    tlf_tensor view =
-        view_layout(listed_dtype(p->dtype), heads_first ? "0213" : NULL, 8 * padded, 4, stored);
+    tlf_tensor view = view_layout(dtype, heads_first ? "0213" : NULL, pad, 4, stored);
     if (repeated >= 0) {
         view.shape[repeated] = shape[repeated];
         view.strides[repeated] = 0;
     }
-    Array *array = job_array(job, name, role, view, 8 * padded);
+    Array *array = job_array(job, name, role, view, pad);
     if (layout == LAYOUT_FAR && outer > 1 && repeated != 0)
         array_spread(array, 1 << 30);
     return array;
@@ -111,13 +125,16 @@ static void describe_heads(Job *job) {
     if (p->layout == LAYOUT_PACKED) {
         describe_packed_qkv(job, q_outer);
     } else {
-        int64_t outer = p->page ? p->batch * ceil_div(p->seq_k, p->page) + 1 : k_outer;
+        int64_t outer = p->pool   ? p->pool
+                        : p->page ? p->batch * ceil_div(p->seq_k, p->page) + 1
+                                  : k_outer;
         int64_t tokens = p->page ? p->page : s->k_tokens, heads = kv_heads_of(p);
         int repeated = p->repeat == REPEAT_KV_BATCH ? 0 : p->repeat == REPEAT_KV_HEADS ? 2 : -1;
         s->q = head_array(job, "q", ROLE_INPUT, layout, q_outer, s->q_tokens, p->heads,
                           p->repeat == REPEAT_Q ? (int)(p->seq_q % 3) : -1);
         s->k = head_array(job, "k", ROLE_INPUT, p->layout, outer, tokens, heads, repeated);
-        s->v = head_array(job, "v", ROLE_INPUT, layout, outer, tokens, heads, repeated);
+        s->v = p->latent ? job_subarray(job, s->k, 3, 0, v_dim_of(p))
+                         : head_array(job, "v", ROLE_INPUT, layout, outer, tokens, heads, repeated);
     }
     s->out = head_array(job, "out", ROLE_OUTPUT, layout, q_outer, s->q_tokens, p->heads, -1);
     s->q->squeezed = s->out->squeezed = s->cu_q;
@@ -170,9 +187,18 @@ static void describe_lists(Job *job) {
                           view_layout(TLF_I32, NULL, padded, SHAPE(batch, heads, blocks)), 1);
 }
 
-static const char *describe(Job *job) {
+static Array *scale_array(Job *job, const char *name, const Array *operand) {
     const AttentionParams *p = job->params;
-    AttentionState *s = job->state;
+    if (operand->host.dtype != TLF_E4M3)
+        return NULL;
+    bool mixed = p->scales == SCALES_MIXED;
+    int64_t kind = mixed ? rng_int(&job->rng, SCALES_NONE, SCALES_KV_HEADS) : p->scales;
+    tlf_tensor view = DENSE(TLF_F32, kind == SCALES_ONE ? 1 : kv_heads_of(p));
+    view.strides[0] = mixed ? rng_int(&job->rng, 0, 3) : 1;
+    return kind ? job_array(job, name, ROLE_INPUT, view, 1) : NULL;
+}
+
+static const char *clash_of(const AttentionParams *p) {
     bool one_side_packed = p->varlen == VARLEN_Q || p->varlen == VARLEN_K;
     if (p->layout == LAYOUT_PACKED && (p->page || one_side_packed || p->repeat || p->v_dim))
         return "--layout packed goes with neither --page, --repeat, --v-dim, nor --varlen on one side";
@@ -180,8 +206,34 @@ static const char *describe(Job *job) {
         return "--layout far needs a --batch of at most 4, and no --page";
     if (p->page && p->repeat == REPEAT_KV_BATCH)
         return "--repeat kv-batch does not go with --page";
+    if (p->layout == LAYOUT_PACKED && (p->latent || q_dtype_of(p) != kv_dtype_of(p)))
+        return "--layout packed needs one type for q, k and v, and no --latent";
+    if (p->latent && p->v_dim > p->dim)
+        return "--latent needs a --v-dim of at most --dim";
+    if (p->pool && (!p->page || p->pool * p->page < p->seq_k))
+        return "--pool needs --page, and enough pages for --seq-k";
+    if ((p->scales || !isnan(p->v_factor)) && kv_dtype_of(p) != TLF_E4M3)
+        return "--scales and --v-factor need --kv-dtype e4m3 or --dtype e4m3";
+    if (p->odd_scales && !p->scales)
+        return "--odd-scales needs --scales";
+    if (p->out_dtype && p->dtype != Q_E4M3)
+        return "--out-dtype needs --dtype e4m3";
+    if (p->mask == TYPE_SAME && p->dtype == Q_E4M3)
+        return "--mask same does not go with --dtype e4m3";
+    return NULL;
+}
+
+static const char *describe(Job *job) {
+    const AttentionParams *p = job->params;
+    AttentionState *s = job->state;
+    const char *clash = clash_of(p);
+    if (clash)
+        return clash;
     describe_sequences(job);
     describe_heads(job);
+    s->q_scale = scale_array(job, "q_scale", s->q);
+    s->k_scale = scale_array(job, "k_scale", s->k);
+    s->v_scale = scale_array(job, "v_scale", s->v);
     if (p->mask)
         describe_mask(job);
     if (p->key_block)
@@ -226,6 +278,11 @@ tlf_attention_args attention_args(const Job *job, int set) {
         .key_block_counts = array_tensor(s->counts, set),
         .query_block = p->key_block ? (int32_t)p->query_block : 0,
         .key_block = (int32_t)p->key_block,
+        .q_scale = array_tensor(s->q_scale, set),
+        .k_scale = array_tensor(s->k_scale, set),
+        .v_scale = array_tensor(s->v_scale, set),
+        .has_v_factor = !isnan(p->v_factor),
+        .v_factor = isnan(p->v_factor) ? 0 : (float)p->v_factor,
     };
 }
 
@@ -337,6 +394,7 @@ const Operator attention_operator = {
     .params_size = sizeof(AttentionParams),
     .state_size = sizeof(AttentionState),
     .fixed = attention_fixed,
+    .needs_hopper = attention_needs_hopper,
     .tiny = attention_tiny,
     .draw = attention_draw,
     .draw_choice = attention_draw_choice,

@@ -32,9 +32,12 @@ static void fill_block_table(Job *job, const tlf_tensor *table, int64_t pages) {
     int64_t *order = job_allocate(job, pages, sizeof *order);
     for (int64_t page = 0; page < pages; page++)
         order[page] = page;
-    rng_shuffle(&job->rng, order, pages);
-    for (int64_t i = 0; i < view_elements(table); i++) {
-        double page = (double)order[i];
+    for (int64_t i = 0, next = 0; i < view_elements(table); i++) {
+        if (i == 0 || (p->pool && i % table->shape[1] == 0)) {
+            rng_shuffle(&job->rng, order, pages);
+            next = 0;
+        }
+        double page = (double)order[next++];
         if (p->bad_indices && rng_chance(&job->rng, 0.25))
             page = RNG_PICK(&job->rng, -1, (double)pages, 1 << 28, INT32_MAX, INT32_MIN);
         SET(table, page, i / table->shape[1], i % table->shape[1]);
@@ -55,19 +58,60 @@ static void make_logits_rise(const AttentionParams *p, const AttentionState *s) 
     }
 }
 
+/* The first column of k lifts one key of each sequence to the weight of all its others. */
+static void plant_needles(Job *job) {
+    const AttentionParams *p = job->params;
+    const AttentionState *s = job->state;
+    const tlf_tensor *k = &s->k->host;
+    tlf_attention_args args = attention_args(job, HOST_SET);
+    view_fill_value(view_slice(s->q->host, 3, 0, 1), 8);
+    view_fill_value(view_slice(*k, 3, 0, 1), 0);
+    for (int64_t b = 0; b < p->batch; b++) {
+        Sequence sequence = attention_sequence(&args, b);
+        if (!sequence.keys)
+            continue;
+        int64_t row = sequence.k_begin + rng_int(&job->rng, 0, sequence.keys - 1);
+        int64_t outer = p->page   ? (int64_t)GET(&args.block_table, b, row / p->page)
+                        : s->cu_k ? 0
+                                  : b;
+        double logit = log((double)sequence.keys) + 0.5;
+        for (int64_t head = 0; head < k->shape[2] && outer >= 0 && outer < k->shape[0]; head++)
+            SET(k, logit * sqrt((double)p->dim) / 8, outer, p->page ? row % p->page : row, head);
+    }
+}
+
+static void fill_scales(Job *job, const tlf_tensor *scales, double typical) {
+    static const double factors[] = {[ODD_NONE] = 1, [ODD_NEGATIVE] = -1, [ODD_TINY] = 1e-20};
+    const AttentionParams *p = job->params;
+    for (int64_t i = 0; i < scales->shape[0]; i++) {
+        double scale = typical * (0.6 + 0.8 * rng_unit(&job->rng));
+        SET(scales, scale * (rng_chance(&job->rng, 0.5) ? factors[p->odd_scales] : 1), i);
+    }
+}
+
+/* Plain data that has scales is stored as a quantiser would, high in e4m3's range. */
+static void fill_operand(Job *job, const Array *operand, const Array *scales, double deviation) {
+    const AttentionParams *p = job->params;
+    int dtype = operand->host.dtype;
+    double gain = scales && p->data == LOGITS_NORMAL ? 100 : 1;
+    Palette palette;
+    palette_normal(&palette, dtype, 0, gain * deviation);
+    for (int i = 0; p->data == LOGITS_OUTLIERS && i < 8; i++)
+        palette.bits[i] = encode(dtype, 30 * normal_sample(i));
+    view_fill(operand->host, &palette, &job->rng);
+    if (scales)
+        fill_scales(job, &scales->host, 1 / gain);
+}
+
 static void fill_qkv(Job *job) {
     const AttentionParams *p = job->params;
     const AttentionState *s = job->state;
-    int dtype = listed_dtype(p->dtype);
-    Palette palette;
-    palette_normal(&palette, dtype, 0, 1);
-    for (int i = 0; p->data == LOGITS_OUTLIERS && i < 8; i++)
-        palette.bits[i] = encode(dtype, 30 * normal_sample(i));
-    view_fill(s->v->host, &palette, &job->rng);
-    if (p->data == LOGITS_LARGE)
-        palette_normal(&palette, dtype, 0, 12);
-    view_fill(s->q->host, &palette, &job->rng);
-    view_fill(s->k->host, &palette, &job->rng);
+    double deviation = p->data == LOGITS_LARGE ? 12 : 1;
+    fill_operand(job, s->v, s->v_scale, 1); /* first, as k may hold it */
+    fill_operand(job, s->q, s->q_scale, deviation);
+    fill_operand(job, s->k, s->k_scale, deviation);
+    if (p->data == LOGITS_NEEDLE)
+        plant_needles(job);
     if (p->data == LOGITS_NEGATIVE) {
         view_fill_value(view_slice(s->q->host, 3, 0, 1), 16);
         view_fill_value(view_slice(s->k->host, 3, 0, 1), -20 * sqrt((double)p->dim));
@@ -147,7 +191,7 @@ static void mark_used_keys(const Job *job, const tlf_attention_args *args, int64
             for (int64_t key = 0; key < sequence.keys; key += p->page) {
                 int64_t page = (int64_t)GET(&args->block_table, b, key / p->page);
                 if (page >= 0 && page < args->k.shape[0])
-                    used[page] = min64(p->page, sequence.keys - key);
+                    used[page] = max64(used[page], min64(p->page, sequence.keys - key));
             }
         } else if (args->cu_seqlens_k.dtype) {
             for (int64_t key = 0; key < sequence.keys; key++)
@@ -187,12 +231,13 @@ static void count_work(Job *job, const tlf_attention_args *args) {
         keys += (double)max64(min64(seen.end, sequence.keys) - seen.begin, 0);
     }
     double heads = (double)p->heads, kv_heads = (double)args->k.shape[args->k.ndim - 2];
-    double dims = (double)(p->dim + args->v.shape[args->v.ndim - 1]),
-           head_bytes = 2 * (double)p->dim;
-    job->flops = 2 * pairs * heads * dims * (p->key_block ? p->density : 1);
-    job->bytes_read = queries * heads * head_bytes + 2 * keys * kv_heads * dims +
+    double dim = (double)p->dim, v_dim = (double)args->v.shape[args->v.ndim - 1];
+    double q_bytes = dim * (double)dtype_size(args->q.dtype);
+    double kv_bytes = (p->latent ? dim : dim + v_dim) * (double)dtype_size(args->k.dtype);
+    job->flops = 2 * pairs * heads * (dim + v_dim) * (p->key_block ? p->density : 1);
+    job->bytes_read = queries * heads * q_bytes + keys * kv_heads * kv_bytes +
                       (double)view_span_bytes(&args->mask);
-    job->bytes_written = queries * heads * (2 * dims - head_bytes + 4 * (double)p->lse);
+    job->bytes_written = queries * heads * (2 * v_dim + 4 * (double)p->lse);
 }
 
 void attention_fill(Job *job) {

@@ -2,8 +2,31 @@
 #include "cases/attention.h"
 #include "device.h"
 
-/* A variant may serve one head dimension alone. */
-#define EVERY_DIM(flags) flags " --dim 64", flags " --dim 128 --dtype bf16", flags " --dim 256"
+/* A variant may serve one kind of head alone, and declines the cases of the others. */
+#define SIXTEEN_BITS(X, ...)                                                                       \
+    X(" --dim 64", __VA_ARGS__), X(" --dim 128 --dtype bf16", __VA_ARGS__),                        \
+        X(" --dim 256", __VA_ARGS__), X(" --dim 192", __VA_ARGS__),                                \
+        X(" --dim 512 --dtype bf16", __VA_ARGS__)
+#define EVERY_KIND(X, ...)                                                                         \
+    SIXTEEN_BITS(X, __VA_ARGS__), X(" --dim 192 --v-dim 128 --dtype bf16", __VA_ARGS__),           \
+        X(" --dim 576 --latent", __VA_ARGS__),                                                     \
+        X(" --dim 64 --kv-dtype e4m3 --dtype bf16 --scales one", __VA_ARGS__),                     \
+        X(" --dim 128 --kv-dtype e4m3 --scales kv-heads", __VA_ARGS__),                            \
+        X(" --dim 192 --v-dim 128 --kv-dtype e4m3", __VA_ARGS__),                                  \
+        X(" --dim 256 --kv-dtype e4m3 --dtype bf16 --v-factor 0.3", __VA_ARGS__),                  \
+        X(" --dim 512 --kv-dtype e4m3 --scales mixed", __VA_ARGS__),                               \
+        X(" --dim 576 --latent --kv-dtype e4m3 --dtype bf16 --scales one", __VA_ARGS__),           \
+        X(" --dim 64 --dtype e4m3 --out-dtype f16", __VA_ARGS__),                                  \
+        X(" --dim 128 --dtype e4m3 --scales kv-heads", __VA_ARGS__),                               \
+        X(" --dim 192 --v-dim 128 --dtype e4m3", __VA_ARGS__),                                     \
+        X(" --dim 256 --dtype e4m3 --scales one", __VA_ARGS__)
+
+#define EDGE(kind, flags) flags kind
+#define EVERY_DIM(flags) EVERY_KIND(EDGE, flags)
+#define BOTH_CACHES(flags) flags, flags " --kv-dtype e4m3 --scales one"
+#define MLA(flags) BOTH_CACHES("--dim 576 --latent --kv-heads 1 " flags)
+#define FP8(flags)                                                                                 \
+    flags " --dim 128 --kv-dtype e4m3 --dtype bf16", flags " --dim 128 --dtype e4m3 --out-dtype f16"
 
 const char *const attention_fixed[] = {
     EVERY_DIM("--heads 2 --seq-q 5 --seq-k 2 --causal --lse"),
@@ -18,7 +41,8 @@ const char *const attention_fixed[] = {
     EVERY_DIM("--batch 4 --heads 2 --seq-q 40 --seq-k 40 --varlen both --ragged --lse"),
     EVERY_DIM("--batch 3 --heads 2 --seq-q 7 --seq-k 70 --layout far"),
     EVERY_DIM("--batch 2 --heads 2 --seq-q 20 --seq-k 130 --layout mixed"),
-    EVERY_DIM("--batch 2 --heads 4 --kv-heads 2 --seq-q 33 --seq-k 33 --layout packed --causal"),
+    SIXTEEN_BITS(EDGE,
+                 "--batch 2 --heads 4 --kv-heads 2 --seq-q 33 --seq-k 33 --layout packed --causal"),
     EVERY_DIM(
         "--batch 3 --heads 2 --seq-q 3 --seq-k 300 --page 1 --kv-lengths random --bad-indices"),
     EVERY_DIM(
@@ -29,6 +53,17 @@ const char *const attention_fixed[] = {
     EVERY_DIM(
         "--batch 2 --heads 4 --kv-heads 2 --seq-q 300 --seq-k 600 --key-block 128 --lists kv-heads --causal"),
     EVERY_DIM("--heads 2 --seq-q 300 --seq-k 800 --mask bool --mask-blocks --mask-broadcast 12"),
+    MLA("--batch 3 --heads 8 --seq-q 1 --seq-k 700 --page 16 --kv-lengths random --lse"),
+    MLA("--batch 2 --heads 16 --seq-q 3 --seq-k 1500 --page 64 --kv-lengths skewed --causal --dtype bf16"),
+    MLA("--batch 2 --heads 128 --seq-q 1 --seq-k 500 --page 64 --kv-lengths full --dtype bf16"),
+    MLA("--batch 2 --heads 128 --seq-q 4 --seq-k 200 --page 32 --varlen q --causal --lse"),
+    /* Sparse MLA: each query is a sequence, whose pages are the tokens that it picked. */
+    MLA("--batch 4 --heads 64 --seq-q 1 --seq-k 2048 --page 1 --pool 5000 --kv-lengths random --dtype bf16"),
+    FP8("--batch 2 --heads 8 --kv-heads 4 --seq-q 70 --seq-k 200 --causal --scales kv-heads --odd-scales negative"),
+    FP8("--batch 2 --heads 8 --kv-heads 4 --seq-q 70 --seq-k 200 --causal --scales kv-heads --odd-scales zero"),
+    FP8("--batch 2 --heads 8 --kv-heads 4 --seq-q 70 --seq-k 200 --causal --scales kv-heads --odd-scales tiny"),
+    FP8("--heads 2 --kv-heads 1 --seq-q 2 --seq-k 131072 --data needle --lse"),
+    "--batch 2 --heads 4 --kv-heads 2 --seq-q 33 --seq-k 33 --layout packed --dtype e4m3",
     "--batch 0 --heads 2 --varlen both --ragged --zero-rows --lse",
     "--heads 1 --seq-q 2 --seq-k 280000 --density 0.05 --dim 8 --mask bool --mask-blocks --key-block 64",
     "--heads 2 --seq-q 3 --seq-k 0 --sinks f32 --lse",
@@ -37,11 +72,15 @@ const char *const attention_fixed[] = {
     NULL,
 };
 
+bool attention_needs_hopper(const void *params) {
+    const AttentionParams *p = params;
+    return p->dtype == Q_E4M3;
+}
+
 /* Two splits are joined within a cluster where the variant can, and three through the workspace. */
-#define TINY(flags, choices)                                                                       \
-    {flags " --dim 64", choices}, {flags " --dim 128 --dtype bf16", choices}, {                    \
-        flags " --dim 256", choices                                                                \
-    }
+#define LISTED(kind, flags, choices)                                                               \
+    { flags kind, choices }
+#define TINY(flags, choices) EVERY_KIND(LISTED, flags, choices)
 
 const ListedCase attention_tiny[] = {
     TINY("--heads 1 --seq-q 70 --seq-k 400 --causal --lse", ",splits=1"),
@@ -53,7 +92,7 @@ const ListedCase attention_tiny[] = {
         "--batch 3 --heads 2 --seq-q 70 --seq-k 600 --page 3 --kv-lengths skewed --varlen q --decodes 1 "
         "--ragged --zero-rows --causal",
         ",queue=2,balance=2"),
-    TINY("--heads 1 --seq-q 140 --seq-k 400 --key-block 128 --mask same", ",queue=2"),
+    TINY("--heads 1 --seq-q 140 --seq-k 400 --key-block 128 --mask f32", ",queue=2"),
     {0},
 };
 
@@ -113,6 +152,51 @@ static void draw_deep_shape(AttentionParams *p, Rng *rng) {
     p->seq_k = rng_int(rng, 4000, 9000);
 }
 
+/* Decoding with MLA: many heads of a few queries share one head of a paged cache. */
+static void draw_latent_shape(AttentionParams *p, Size size, Rng *rng) {
+    p->batch = size == SIZE_WIDE && device.is_gpu ? rng_int(rng, 100, 200) : rng_int(rng, 1, 4);
+    p->kv_heads = 1;
+    p->heads = (int64_t)RNG_PICK(rng, 8, 16, 16, 20, 32, 64, 96, 128, 128);
+    p->seq_q = rng_int(rng, 1, 4);
+    p->seq_k = size == SIZE_DEEP ? rng_int(rng, 4000, 9000) : rng_size(rng, 700);
+    p->page = (int64_t)RNG_PICK(rng, 0, 1, 16, 64, 64);
+    p->kv_lengths = rng_int(rng, LENGTHS_NONE, LENGTHS_SKEWED);
+}
+
+static void draw_types(AttentionParams *p, Rng *rng) {
+    p->dtype = rng_chance(rng, 0.2) ? Q_E4M3 : rng_int(rng, 0, 1);
+    p->kv_dtype = p->dtype == Q_E4M3 || rng_chance(rng, 0.3);
+    if (p->dtype == Q_E4M3)
+        p->out_dtype = rng_int(rng, TLF_F16, TLF_BF16);
+    if (!p->kv_dtype)
+        return;
+    p->scales = rng_int(rng, SCALES_NONE, SCALES_MIXED);
+    p->odd_scales = p->scales ? rng_maybe(rng, 0.25, ODD_NEGATIVE, ODD_TINY) : ODD_NONE;
+    if (rng_chance(rng, 0.25))
+        p->v_factor = RNG_PICK(rng, 0.03, 0.7, 3, -1.5, 0);
+}
+
+/* A head dim of over `low` and at most `high`, which it is as often as not. */
+static int64_t draw_dim(const AttentionParams *p, int64_t low, int64_t high, Rng *rng) {
+    int64_t unit = p->kv_dtype ? 16 : 8;
+    return rng_chance(rng, 0.5) ? high : unit * rng_int(rng, low / unit + 1, high / unit);
+}
+
+/* Every range is common enough that `check`, which draws until a variant's query accepts, soon
+ * finds the one that the variant serves. */
+static void draw_dims(AttentionParams *p, Rng *rng) {
+    static const int64_t ends[] = {0, 64, 128, 192, 256, MAX_V_DIM, LATENT_DIM};
+    int range = (int)RNG_PICK(rng, 0, 0, 1, 1, 1, 2, 2, 3, 3, 4, 5);
+    p->dim = draw_dim(p, ends[range], ends[range + 1], rng);
+    p->latent = p->dim > MAX_V_DIM || rng_chance(rng, p->dim > 256 ? 0.25 : 0.05);
+    if (p->latent)
+        p->v_dim = rng_chance(rng, 0.6) ? 0 : draw_dim(p, 0, min64(p->dim, MAX_V_DIM), rng);
+    else if (range == 2 && rng_chance(rng, 0.5))
+        p->v_dim = draw_dim(p, 64, 128, rng);
+    else if (rng_chance(rng, 0.1))
+        p->v_dim = draw_dim(p, 0, ends[rng_int(rng, 1, 5)], rng);
+}
+
 static void draw_logit_options(AttentionParams *p, double chance, Rng *rng) {
     if (rng_chance(rng, chance)) {
         p->window_left = rng_chance(rng, 0.2) ? -1 : rng_size(rng, p->seq_k + 1) - 1;
@@ -121,7 +205,7 @@ static void draw_logit_options(AttentionParams *p, double chance, Rng *rng) {
     if (rng_chance(rng, chance))
         p->softcap = RNG_PICK(rng, 0.5, 5, 30, 50);
     p->sinks = rng_maybe(rng, chance, TYPE_SAME, TYPE_F32);
-    p->mask = rng_maybe(rng, chance, TYPE_SAME, TYPE_BOOL);
+    p->mask = rng_maybe(rng, chance, p->dtype == Q_E4M3 ? TYPE_F32 : TYPE_SAME, TYPE_BOOL);
     if (p->mask) {
         p->mask_broadcast = rng_maybe(rng, 0.7, 1, 15);
         p->mask_layout = rng_maybe(rng, 0.5, MASK_PADDED, MASK_EXPANDED);
@@ -135,13 +219,13 @@ static void draw_logit_options(AttentionParams *p, double chance, Rng *rng) {
         p->density = RNG_PICK(rng, 0.1, 0.5, 1);
         p->lists = rng_int(rng, LISTS_HEADS, LISTS_SHARED);
     }
-    if (rng_chance(rng, chance / 2))
-        p->v_dim = 8 * rng_int(rng, 1, 32);
 }
 
 static void draw_sequence_options(AttentionParams *p, double chance, Rng *rng) {
     if (rng_chance(rng, chance))
         p->page = (int64_t)RNG_PICK(rng, 1, 1, 7, 16, 16, 24, 32, 48, 64, 128, 256, 256, 272);
+    if (p->page && rng_chance(rng, 0.2))
+        p->pool = 2 * ceil_div(p->seq_k, p->page);
     if (rng_chance(rng, chance)) {
         p->varlen = (int64_t)RNG_PICK(rng, VARLEN_Q, VARLEN_K, 3, 3, 3);
         p->max_seqlen = rng_maybe(rng, 0.3, MAX_SEQLEN_ZERO, MAX_SEQLEN_CUT);
@@ -156,15 +240,18 @@ static void draw_sequence_options(AttentionParams *p, double chance, Rng *rng) {
 
 void attention_draw(void *params, Size size, Rng *rng) {
     AttentionParams *p = params;
-    (size == SIZE_SMALL  ? draw_small_shape
-     : size == SIZE_WIDE ? draw_wide_shape
-                         : draw_deep_shape)(p, rng);
-    p->dim = rng_chance(rng, 0.7) ? 64 << rng_int(rng, 0, 2) : 8 * rng_int(rng, 1, 32);
-    p->dtype = rng_int(rng, 0, 1);
+    draw_types(p, rng);
+    draw_dims(p, rng);
+    if (p->latent && rng_chance(rng, 0.6))
+        draw_latent_shape(p, size, rng);
+    else if (size == SIZE_SMALL)
+        draw_small_shape(p, rng);
+    else
+        (size == SIZE_WIDE ? draw_wide_shape : draw_deep_shape)(p, rng);
     p->causal = rng_chance(rng, 0.5);
     p->lse = rng_chance(rng, 0.5);
     p->layout = rng_maybe(rng, 0.5, LAYOUT_HEADS_FIRST, LAYOUT_PACKED);
-    p->data = rng_maybe(rng, 0.3, LOGITS_OUTLIERS, LOGITS_RISING);
+    p->data = rng_maybe(rng, 0.3, LOGITS_OUTLIERS, LOGITS_NEEDLE);
     p->nan_neighbour = size == SIZE_SMALL && p->batch > 1 && rng_chance(rng, 0.15);
     p->repeat = rng_maybe(rng, 0.08, REPEAT_Q, REPEAT_KV_HEADS);
     p->top_left = p->causal && size != SIZE_DEEP && rng_chance(rng, 0.2);

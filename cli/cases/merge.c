@@ -129,7 +129,7 @@ static void draw(void *params, Size size, Rng *rng) {
     p->batch = rng_int(rng, 0, 3);
     p->seq_q = size == SIZE_WIDE ? rng_int(rng, 1000, 1500) : rng_size(rng, 70);
     p->heads = rng_int(rng, 1, 6);
-    p->dim = 8 * rng_int(rng, 1, 32);
+    p->dim = 8 * rng_int(rng, 1, 64);
     p->dtype = rng_int(rng, 0, 1);
     p->lse = rng_chance(rng, 0.6);
     p->strided = rng_chance(rng, 0.4);
@@ -145,7 +145,7 @@ static const char *const fixed[] = {
 
 static const ListedCase tiny[] = {
     {"--parts 3 --seq-q 5 --heads 2 --dim 72 --lse --empty 0.3", ""},
-    {"--parts 32 --batch 0 --seq-q 3 --heads 1 --dim 256 --dtype bf16 --strided", ""},
+    {"--parts 32 --batch 0 --seq-q 3 --heads 1 --dim 512 --dtype bf16 --strided", ""},
     {0},
 };
 

@@ -1,13 +1,13 @@
 /* Attention, one query row at a time: logits, their softmax, and the weighted sum of values.
  *
- * The tolerance follows from what a kernel rounds. Each probability is rounded to the 16-bit type
- * and carries its logit's fp32 error. Those errors are independent, so they add as a root of
- * squares, and the bound stays below the weight of a single key. */
+ * The tolerance follows from what a kernel rounds. Each probability is rounded to q's type, or to
+ * fp16 under an e4m3 q, and carries its logit's error. Those errors are independent, so they add as
+ * a root of squares, and the bound stays below the weight of a single key. */
 #include <stdlib.h>
 
 #include "reference/reference.h"
 
-enum { MAX_DIM = 256 };
+enum { MAX_DIM = 576 };
 
 /* A packed sequence's tokens, clamped to the tensor and cut to the longest allowed. */
 static Range packed_range(const tlf_tensor *starts, int64_t batch, int64_t tokens,
@@ -53,6 +53,7 @@ typedef struct {
     const tlf_attention_args *args;
     Sequence sequence;
     int64_t batch, query, head, kv_head, dim, v_dim;
+    double scale, v_scale; /* the products of all that scale a logit, and a value */
     float q[MAX_DIM];
 } Query;
 
@@ -114,10 +115,11 @@ static Logit logit_of(const Query *query, int64_t key) {
     float k[MAX_DIM];
     load_token(query, &args->k, key, k);
     Sum sum = dot(query->q, k, query->dim);
-    double scale = args->has_scale ? args->scale : 1 / sqrt((double)query->dim);
     /* One product may dominate, and then every 16-deep tensor-core step can truncate a full ulp. */
-    double ulps = 8 + (double)query->dim / 8;
-    Logit logit = {scale * sum.value, 0x1p-23 * ulps * fabs(scale) * sum.magnitude};
+    double share = 0x1p-23 * (8 + (double)query->dim / 8);
+    if (args->q.dtype == TLF_E4M3 && args->exec.backend == TLF_CUDA)
+        share = 0x1p-10; /* FP8 tensor cores keep about 14 bits of a sum */
+    Logit logit = {query->scale * sum.value, share * fabs(query->scale) * sum.magnitude};
     if (args->softcap > 0) {
         logit.value = args->softcap * tanh(logit.value / args->softcap);
         logit.error += 0x1p-20 * fmin(args->softcap, 8 * fabs(logit.value));
@@ -142,7 +144,7 @@ static void write_empty_row(AttentionRow row, int64_t dim, double lse) {
 
 static void weigh_values(const Query *query, Range keys, const Logit *logits, double top,
                          double sink, AttentionRow row) {
-    int dtype = query->args->q.dtype;
+    int dtype = query->args->q.dtype == TLF_E4M3 ? TLF_F16 : query->args->q.dtype;
     double unit = unit_roundoff(dtype), underflow = 4 * rounding_error(dtype, 0);
     double total = exp(sink - top), total_error = 0, out[MAX_DIM] = {0}, squares[MAX_DIM] = {0};
     for (int64_t key = keys.begin; key < keys.end; key++) {
@@ -158,8 +160,9 @@ static void weigh_values(const Query *query, Range keys, const Logit *logits, do
         total_error += weight * logit.error;
     }
     for (int64_t d = 0; d < query->v_dim; d++) {
-        row.out[d] = out[d] / total;
-        row.out_tolerance[d] = sqrt(squares[d]) / total + rounding_error(dtype, row.out[d]) +
+        row.out[d] = query->v_scale * out[d] / total;
+        row.out_tolerance[d] = fabs(query->v_scale) * sqrt(squares[d]) / total +
+                               rounding_error(query->args->out.dtype, row.out[d]) +
                                (unit + total_error / total) * fabs(row.out[d]);
     }
     *row.lse = top + log(total);
@@ -167,6 +170,10 @@ static void weigh_values(const Query *query, Range keys, const Logit *logits, do
     /* Where every key has the lowest finite mask, fp32 has lost the logits. */
     if (top < -1e30)
         *row.lse_tolerance = -1;
+}
+
+static double scale_of(const tlf_tensor *scales, int64_t kv_head) {
+    return scales->dtype ? GET(scales, scales->shape[0] == 1 ? 0 : kv_head) : 1;
 }
 
 void attention_reference(const tlf_attention_args *args, int64_t batch, int64_t index, int64_t head,
@@ -179,9 +186,12 @@ void attention_reference(const tlf_attention_args *args, int64_t batch, int64_t 
                    index,
                    head,
                    head / group,
-                   q->shape[q->ndim - 1],
-                   args->v.shape[args->v.ndim - 1],
-                   {0}};
+                   .dim = q->shape[q->ndim - 1],
+                   .v_dim = args->v.shape[args->v.ndim - 1]};
+    query.scale = (args->has_scale ? args->scale : 1 / sqrt((double)query.dim)) *
+                  scale_of(&args->q_scale, query.kv_head) * scale_of(&args->k_scale, query.kv_head);
+    query.v_scale =
+        (args->has_v_factor ? args->v_factor : 1) * scale_of(&args->v_scale, query.kv_head);
     load_floats(q->ndim == 3 ? AT(q, query.sequence.q_begin + index, head)
                              : AT(q, batch, index, head),
                 q->dtype, 1, query.dim, query.q);

@@ -57,6 +57,16 @@ static inline float bf16_value(uint32_t bits) {
     return float_from_bits(bits << 16);
 }
 
+/* An e4m3, also free of branches. */
+static inline float byte_value(uint32_t byte) {
+    int32_t magnitude = (int32_t)(byte & 0x7F);
+    uint32_t is_subnormal = -(uint32_t)(magnitude < 8), is_nan = -(uint32_t)(magnitude == E4M3_NAN);
+    uint32_t normal = (((uint32_t)magnitude << 20) + (120u << 23)) | (is_nan & 0x7FC00000);
+    uint32_t subnormal = bits_of_float((float)magnitude * 0x1p-9f);
+    return float_from_bits((subnormal & is_subnormal) | (normal & ~is_subnormal) |
+                           (byte & 0x80) << 24);
+}
+
 int64_t dtype_size(int dtype) {
     static const int8_t sizes[] = {[TLF_F16] = 2, [TLF_BF16] = 2, [TLF_F32] = 4, [TLF_I32] = 4,
                                    [TLF_I64] = 8, [TLF_BOOL] = 1, [TLF_U8] = 1,  [TLF_E4M3] = 1};
@@ -143,6 +153,9 @@ VECTORISED void load_floats(const void *address, int dtype, int64_t stride, int6
     } else if (dtype == TLF_BF16 && stride == 1) {
         for (int64_t i = 0; i < count; i++)
             out[i] = bf16_value(halves[i]);
+    } else if (dtype == TLF_E4M3 && stride == 1) {
+        for (int64_t i = 0; i < count; i++)
+            out[i] = byte_value(((const uint8_t *)address)[i]);
     } else {
         int64_t step = stride * dtype_size(dtype);
         for (int64_t i = 0; i < count; i++)
@@ -158,11 +171,7 @@ float e8m0_value(unsigned byte) {
 }
 
 float e4m3_value(unsigned byte) {
-    unsigned exponent = byte >> 3 & 15, fraction = byte & 7;
-    if ((byte & 0x7F) == E4M3_NAN)
-        return NAN;
-    float magnitude = (float)(exponent ? (8 + fraction) << (exponent - 1) : fraction) * 0x1p-9f;
-    return byte & 0x80 ? -magnitude : magnitude;
+    return (byte & 0x7F) == E4M3_NAN ? NAN : byte_value(byte);
 }
 
 unsigned e2m1_encode(double value) {
