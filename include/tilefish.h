@@ -480,6 +480,84 @@ typedef struct tlf_moe_args {
 TLF_API tlf_status tlf_moe_query(const tlf_moe_args *args, tlf_call_info *info);
 TLF_API tlf_status tlf_moe(const tlf_moe_args *args);
 
+/* --------------------------------------------------------------- The steps between products */
+
+/* Both calls compute in fp32 and need no workspace. The last dimension of each tensor of values,
+ * weights or angles is a multiple of 8 and has stride 1, and its pointer and other strides are
+ * multiples of 16 bytes. Other layouts are unsupported. */
+
+/* sum = x + residual, rounded to x's type
+ * out = sum / sqrt(mean(sum^2) + eps) * (weight + weight_offset), rounded to x's type
+ *
+ * An e4m3 out holds those rounded rows as TLF_FP8 would round them for tlf_gemm, which takes out
+ * and out_scale as its a and a_scale. A row's bits do not depend on the other rows.
+ *
+ * To work in place, sum and out may each be the very same view as x or residual. */
+typedef struct tlf_add_rms_norm_args {
+    size_t struct_size;
+    tlf_exec exec;
+
+    tlf_tensor x;         /* fp16 or bf16, [rows, width]; the width is at most 32768 */
+    tlf_tensor residual;  /* optional: as x */
+    tlf_tensor weight;    /* fp16, bf16 or fp32, [width] */
+    tlf_tensor sum;       /* optional output: as x */
+    tlf_tensor out;       /* shaped as x, of its type or e4m3 */
+    tlf_tensor out_scale; /* an output if out is e4m3, and otherwise absent: fp32 [rows] */
+
+    float eps;           /* finite, and 0 or more */
+    float weight_offset; /* finite. Gemma's is 1 */
+} tlf_add_rms_norm_args;
+
+TLF_API tlf_status tlf_add_rms_norm(const tlf_add_rms_norm_args *args);
+
+/* Writes each token's keys and values to its slot of the caches. On the way, each head of q and k
+ * may be normalised, and then rotated. Only the results are rounded. q, k and v may be the columns
+ * of one product.
+ *
+ * Slot s is row s % page_size of page s / page_size. An unpaged [batch, seq_k, kv_heads, dim] cache
+ * has one page for each sequence. A token whose slot is negative or past the cache writes only
+ * q_out. A slot that two tokens name gets an unspecified mixture of both. */
+typedef struct tlf_kv_append_args {
+    size_t struct_size;
+    tlf_exec exec;
+
+    tlf_tensor k;       /* fp16 or bf16, [tokens, kv_heads, dim] */
+    tlf_tensor v;       /* optional: as k, but with a head dim of its own */
+    tlf_tensor k_cache; /* of k's type or e4m3: [pages, page_size, kv_heads, dim], or
+                           [slots, kv_heads, dim] */
+    tlf_tensor v_cache; /* with v: shaped as k_cache, with v's head dim; of v's type or e4m3 */
+    tlf_tensor slots;   /* int32 or int64, [tokens] */
+
+    /* Only for an e4m3 cache, which gets x / scale, saturating at 448. The scale is the product of
+     * a tensor and a number, each 1 by default. */
+    tlf_tensor k_scales; /* fp32 on the device: [], [1] or [kv_heads] */
+    tlf_tensor v_scales;
+    float k_scale; /* positive and finite */
+    float v_scale;
+
+    tlf_tensor q;     /* optional: of k's type, [tokens, heads, dim] */
+    tlf_tensor q_out; /* with q: as q. It may be the very same view */
+
+    /* Each is optional: fp16, bf16 or fp32, [dim]. It is the weight of an RMS norm over each head,
+     * with eps and weight_offset as in tlf_add_rms_norm. With neither, those two are 0. */
+    tlf_tensor q_norm;
+    tlf_tensor k_norm;
+    float eps;
+    float weight_offset;
+
+    /* The optional rotary embedding turns pair i of a head, (a, b), into (a cos - b sin,
+     * b cos + a sin), by column i of its token's row in the tables. Counted from rotary_start, the
+     * pair is elements i and i + pairs, or if interleaved, 2i and 2i + 1. The rest do not turn. */
+    tlf_tensor cos;       /* fp16, bf16 or fp32, [rows, pairs] */
+    tlf_tensor sin;       /* as cos */
+    tlf_tensor positions; /* int32 or int64, [tokens]: each token's row, clamped to the tables. If
+                             it is absent, the tables have one row for each token */
+    int32_t interleaved;
+    int32_t rotary_start; /* a multiple of 16 */
+} tlf_kv_append_args;
+
+TLF_API tlf_status tlf_kv_append(const tlf_kv_append_args *args);
+
 /* ----------------------------------------------------------------------------------- NVFP4 */
 
 /* These calls are the ones above for NVFP4 alone, with the matrix by value. */

@@ -110,6 +110,49 @@ static const field moe_fields[] = {
 };
 #undef ARGS
 
+#define ARGS tlf_add_rms_norm_args
+static const field add_rms_norm_fields[] = {
+    FIELD(x, ALIGNED),
+    FIELD(residual, ALIGNED | OPTIONAL),
+    FIELD(weight, ALIGNED),
+    FIELD(sum, ALIGNED | OUTPUT | OPTIONAL),
+    FIELD(out, ALIGNED | OUTPUT),
+    FIELD(out_scale, OUTPUT | OPTIONAL),
+    FIELD(eps, 0),
+    FIELD(weight_offset, 0),
+    VARIANT,
+    {0},
+};
+#undef ARGS
+
+/* A cache in another layout is refused, since copying it would cost more than a whole step. */
+#define ARGS tlf_kv_append_args
+static const field kv_append_fields[] = {
+    FIELD(k, ALIGNED),
+    FIELD(v, ALIGNED | OPTIONAL),
+    FIELD(k_cache, OUTPUT),
+    FIELD(v_cache, OUTPUT | OPTIONAL),
+    FIELD(slots, 0),
+    FIELD(k_scales, OPTIONAL),
+    FIELD(k_scale, 0),
+    FIELD(v_scales, OPTIONAL),
+    FIELD(v_scale, 0),
+    FIELD(q, ALIGNED | OPTIONAL),
+    FIELD(q_out, ALIGNED | OUTPUT | OPTIONAL),
+    FIELD(q_norm, ALIGNED | OPTIONAL),
+    FIELD(k_norm, ALIGNED | OPTIONAL),
+    FIELD(eps, 0),
+    FIELD(weight_offset, 0),
+    FIELD(cos, ALIGNED | OPTIONAL),
+    FIELD(sin, ALIGNED | OPTIONAL),
+    FIELD(positions, OPTIONAL),
+    FLAG(interleaved),
+    FIELD(rotary_start, 0),
+    VARIANT,
+    {0},
+};
+#undef ARGS
+
 #define ARGS tlf_quantize_args
 static const field quantize_fields[] = {
     FIELD(x, UNIT_STRIDE),
@@ -188,6 +231,8 @@ static const field bsr_product_matmul_fields[] = {
     X(attention_merge,    attention_merge,    NO_QUERY,    OPERATOR,     (void))                   \
     X(gemm,               gemm,               QUERY,       OPERATOR,     (void))                   \
     X(moe,                moe,                QUERY,       OPERATOR,     (void))                   \
+    X(add_rms_norm,       add_rms_norm,       NO_QUERY,    OPERATOR,     (void))                   \
+    X(kv_append,          kv_append,          NO_QUERY,    OPERATOR,     (void))                   \
     X(quantize,           quantize,           QUERY,       OPERATOR,     (void))                   \
     X(dequantize,         dequantize,         NO_QUERY,    OPERATOR,     (void))                   \
     X(repack,             repack,             NO_QUERY,    OPERATOR,     (void))                   \

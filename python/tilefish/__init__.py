@@ -11,6 +11,7 @@ from ._checkpoint import Checkpoint, load_nvfp4
 from ._formats import INT4, MXFP4, quantize
 from ._gemm import ClampedSiLU, gemm
 from ._key_blocks import KeyBlocks
+from ._layer import add_rms_norm, kv_append
 from ._moe import moe
 from ._nvfp4 import NVFP4, quantize_nvfp4
 from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
@@ -30,10 +31,12 @@ __all__ = [
     "ClampedSiLU",
     "KeyBlocks",
     "Quantized",
+    "add_rms_norm",
     "attention",
     "attention_varlen",
     "bsr_matmul",
     "gemm",
+    "kv_append",
     "load_nvfp4",
     "load_tuning",
     "merge_attention",

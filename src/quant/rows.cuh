@@ -39,6 +39,27 @@ DEVICE int interleave_step(int piece, uint2 &bytes) {
     return (piece & -16) + (piece & 3) * 4 + q * 2 + (piece >> 3 & 1);
 }
 
+// Keeps a pair of largest magnitudes, as 16-bit patterns.
+DEVICE void measure_eight(uint4 v, uint32_t &largest) {
+    for (uint32_t pair : {v.x, v.y, v.z, v.w})
+        largest = __vmaxu2(largest, pair & 0x7fff7fff);
+}
+
+// The scale of the row that the whole block has measured.
+DEVICE float measured_scale(int dtype, uint32_t largest) {
+    uint16_t bits = block_max(max(largest >> 16, largest & 0xffff));
+    return tlf_row_scale(TLF_BY_16_BIT_TYPE(dtype, f16::widen(bits), bf16::widen(bits)));
+}
+
+DEVICE uint2 round_eight(uint4 v, int dtype, float inverse_scale) {
+    float x[8];
+    tlf_unpack_eight(v, dtype, x);
+#pragma unroll
+    for (float &value : x)
+        value *= inverse_scale;
+    return {e4m3::pack(x[0], x[1], x[2], x[3]), e4m3::pack(x[4], x[5], x[6], x[7])};
+}
+
 // The whole block takes one row. load(i) gives values 8i to 8i + 7, and store(i, bytes) takes the
 // result, interleaved and padded with zeros to whole steps. What a thread cannot hold it loads
 // twice. Returns the row's scale.
@@ -46,31 +67,20 @@ template <class Load, class Store>
 DEVICE float round_row(int dtype, int pieces, Load load, Store store) {
     uint4 held[TLF_ROW_PIECES] = {};
     uint32_t largest = 0;
-    auto measure = [&](uint4 v) {
-        for (uint32_t pair : {v.x, v.y, v.z, v.w})
-            largest = __vmaxu2(largest, pair & 0x7fff7fff);
-    };
     int rest = threadIdx.x + TLF_ROW_PIECES * blockDim.x;
 #pragma unroll
     for (int i = 0; i < TLF_ROW_PIECES; i++)
         if (int piece = threadIdx.x + i * blockDim.x; piece < pieces)
             held[i] = load(piece);
     for (int piece = rest; piece < pieces; piece += blockDim.x)
-        measure(load(piece));
+        measure_eight(load(piece), largest);
 #pragma unroll
     for (uint4 v : held)
-        measure(v);
+        measure_eight(v, largest);
 
-    uint16_t bits = block_max(max(largest >> 16, largest & 0xffff));
-    float scale = tlf_row_scale(TLF_BY_16_BIT_TYPE(dtype, f16::widen(bits), bf16::widen(bits)));
-    float inverse = 1 / scale;
+    float scale = measured_scale(dtype, largest), inverse = 1 / scale;
     auto round = [&](int piece, uint4 v) {
-        float x[8];
-        tlf_unpack_eight(v, dtype, x);
-#pragma unroll
-        for (float &value : x)
-            value *= inverse;
-        uint2 bytes = {e4m3::pack(x[0], x[1], x[2], x[3]), e4m3::pack(x[4], x[5], x[6], x[7])};
+        uint2 bytes = round_eight(v, dtype, inverse);
         int to = interleave_step(piece, bytes);
         if ((piece & -16) < pieces)
             store(to, bytes);

@@ -11,6 +11,21 @@ DEVICE void store_global128_if(bool condition, void *to, uint4 v) {
                  : "memory");
 }
 
+// Zeros if the condition fails. It stays where it is written, so that several can be in flight.
+DEVICE uint4 load_global128_if(bool condition, const void *from) {
+    uint4 v = {};
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+                 "@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "l"(from), "r"((int)condition)
+                 : "memory");
+    return v;
+}
+
+DEVICE void prefetch_line_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 DEVICE void prefetch_to_l1(const void *address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

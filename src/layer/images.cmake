@@ -1,0 +1,1 @@
+tilefish_image(layer layer/kernels.cu)
