@@ -84,7 +84,7 @@ typedef struct Array {
     const struct Array *parent; /* if set, this is a part of that input, `lead` bytes in */
     int64_t far_stride;         /* see array_spread() */
     const bool *written;        /* if set, the indices along written_dim that an output gets */
-    int written_dim;
+    int written_dim;            /* or BY_SLOT, for the first two numbered together */
 
     char *buffer, *device;
     int64_t lead, bytes, set_bytes; /* before the first element; on the host; between sets */
@@ -100,7 +100,7 @@ typedef struct {
     int precision;     /* it holds for the calls that compute in this */
 } Expectation;
 
-enum { MAX_ARRAYS = 2 * TLF_MAX_MERGE_PARTS + 8, HOST_SET = -1 };
+enum { MAX_ARRAYS = 2 * TLF_MAX_MERGE_PARTS + 8, HOST_SET = -1, BY_SLOT = -1 };
 
 struct Job {
     const Operator *op;

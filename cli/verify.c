@@ -152,6 +152,12 @@ static uint8_t *map_written_bytes(const Array *array) {
     uint8_t *map = allocate_zeros((size_t)array->bytes, 1);
     tlf_tensor view = array->host;
     view.data = map + array->lead;
+    if (array->written_dim == BY_SLOT) {
+        for (int64_t i = 0, rows = view.shape[1]; i < view.shape[0] * rows; i++)
+            if (array->written[i])
+                view_fill_bytes(view_select(view_select(view, i / rows), i % rows), 1);
+        return map;
+    }
     view_fill_bytes(view, 1);
     for (int64_t i = 0; array->written && i < view.shape[array->written_dim]; i++) {
         if (!array->written[i])

@@ -8,8 +8,8 @@
 #include "device.h"
 
 const Operator *const operators[OPERATOR_COUNT] = {
-    &attention_operator, &merge_operator,      &gemm_operator,   &moe_operator,
-    &quantize_operator,  &dequantize_operator, &repack_operator, &bsr_operator};
+    &attention_operator,  &merge_operator,  &gemm_operator, &moe_operator,  &quantize_operator,
+    &dequantize_operator, &repack_operator, &bsr_operator,  &norm_operator, &append_operator};
 
 int64_t draw_offset(Rng *rng) {
     return rng_chance(rng, 0.25) ? (int64_t)RNG_PICK(rng, 1, 2, 3, 4, 8, 16, 16, 48) : 0;

@@ -5,9 +5,10 @@
 #include "job.h"
 
 extern const Operator attention_operator, merge_operator, gemm_operator, moe_operator,
-    quantize_operator, dequantize_operator, repack_operator, bsr_operator;
+    quantize_operator, dequantize_operator, repack_operator, bsr_operator, norm_operator,
+    append_operator;
 
-enum { OPERATOR_COUNT = 8 };
+enum { OPERATOR_COUNT = 10 };
 extern const Operator *const operators[OPERATOR_COUNT];
 
 #define MAX_SIZE INT32_MAX

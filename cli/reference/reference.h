@@ -86,6 +86,17 @@ int64_t moe_expert_of(const tlf_moe_args *args, int64_t token, int64_t choice);
 void moe_reference(const tlf_moe_args *args, Arithmetic up, Arithmetic down, const int64_t *tokens,
                    int64_t count, Estimate *results);
 
+/* Room for a row's right values and their tolerances. NULL if there is no such output. */
+typedef struct {
+    double *want, *tolerance;
+} Wanted;
+
+void add_rms_norm_reference(const tlf_add_rms_norm_args *args, int64_t row, Wanted sum, Wanted out,
+                            Wanted scale);
+/* What one head becomes. `from` is the args' own q, k or v. */
+void kv_append_reference(const tlf_kv_append_args *args, const tlf_tensor *from, int64_t token,
+                         int64_t head, Wanted result);
+
 /* `rows` index out. Results are [count, N]. */
 void bsr_reference(const tlf_bsr_create_args *a, const tlf_tensor *b, int out_dtype,
                    const int64_t *rows, int64_t count, double *want, double *tolerance);

@@ -27,7 +27,9 @@ def _flat(name: str, x: Tensor | None, leading: Sequence[int], trailing: int) ->
     return x if count == 1 else x.reshape(math.prod(leading), *shape[count:])
 
 
-def _flat_output(name: str, x: Tensor | None, leading: Sequence[int], traced: bool) -> Tensor | None:
+def _flat_output(
+    name: str, x: Tensor | None, leading: Sequence[int], traced: bool
+) -> Tensor | None:
     if x is not None and not traced and not x.is_contiguous():
         refuse_self_overlap(name, x)
     return None if x is None else _flat(name, x, leading, x.dim() - len(leading))
@@ -160,7 +162,9 @@ def kv_append(
             increment_version(cache)
     if q is None and q_out is not None:
         raise ValueError("q_out is given, but q is None; expected q too")
-    result = written = None if q is None else _output("q_out", q_out, require("q", q, Tensor), traced)
+    result = written = (
+        None if q is None else _output("q_out", q_out, require("q", q, Tensor), traced)
+    )
     keys: Tensor | None = k
     places: Tensor | None = slots
     if len(shape) != 3:

@@ -59,7 +59,9 @@ TLF_STEP void tlf_unpack(tlf_piece piece, int32_t dtype, float *x) {
 #ifdef __CUDACC__
     tlf_unpack_eight(piece, dtype, x);
 #else
-    tlf_load_run(piece.halves, dtype, 0, 8, x);
+    for (int i = 0; i < 8; i++)
+        x[i] = TLF_BY_16_BIT_TYPE(dtype, tlf_f16_to_f32(piece.halves[i]),
+                                  tlf_bf16_to_f32(piece.halves[i]));
 #endif
 }
 
@@ -75,7 +77,8 @@ TLF_STEP tlf_piece tlf_pack(int32_t dtype, const float *x) {
     return tlf_pack_eight(dtype, x);
 #else
     tlf_piece piece;
-    tlf_store_eight(piece.halves, dtype, 0, x);
+    for (int i = 0; i < 8; i++)
+        piece.halves[i] = TLF_BY_16_BIT_TYPE(dtype, tlf_f32_to_f16(x[i]), tlf_f32_to_bf16(x[i]));
     return piece;
 #endif
 }

@@ -12,7 +12,7 @@ endfunction()
 add_mock(tilefish_cli_mock "mock_library.c;mock_products.c;mock_rounding.c" attention_merge gemm
          gemm_query moe moe_query quantize quantize_query dequantize repack bsr_create bsr_update
          bsr_destroy bsr_matmul bsr_matmul_query bsr_product_create bsr_product_matmul
-         bsr_product_matmul_query)
+         bsr_product_matmul_query add_rms_norm kv_append)
 add_mock(tilefish_cli_tunable mock_tunable.c tuning_load tuning_load_text)
 
 set(timer ${PROJECT_SOURCE_DIR}/bench/costs/time_candidates.c)

@@ -98,6 +98,8 @@ void __wrap_tlf_bsr_destroy(tlf_bsr *plan) {
 WRAP_CALL(tlf_attention, faulty_attention)
 WRAP_CALL(tlf_bsr_matmul, faulty_bsr_matmul)
 WRAP_UNCHANGED(tlf_attention_merge)
+WRAP_UNCHANGED(tlf_add_rms_norm)
+WRAP_UNCHANGED(tlf_kv_append)
 WRAP_UNCHANGED(tlf_bsr_update)
 WRAP_WITH_RESULT(tlf_quantize_query, tlf_quantize_args, tlf_call_info)
 WRAP_WITH_RESULT(tlf_bsr_matmul_query, tlf_bsr_matmul_args, tlf_call_info)

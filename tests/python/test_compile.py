@@ -34,6 +34,7 @@ def every_call(device):
     mx = ref.random_weight("mxfp4", device, 3, 256, 256, global_scale=0.02)[0]
     int4 = ref.random_weight("int4-32-zeros", device, 48, 256)[0]
     ids, shares = torch.randint(4, (2, 5, 2), device=device), torch.rand(2, 5, 2, device=device)
+    slots = torch.randperm(80, device=device)[:10].view(2, 5)
     clamped, old = tilefish.ClampedSiLU(limit=ref.INF), gate._repack(2)
     sparse = tilefish.BlockSparse(ref.block_sparse(device, F16, 128, 256, (64, 64)), 64)
     square = tilefish.BlockSparse(ref.block_sparse(device, F16, 128, 128, (64, 64)), 64)
@@ -44,7 +45,11 @@ def every_call(device):
         first = tilefish.attention(q, k, v, mask=mask, sinks=sinks, scale=0.2, return_lse=True)
         second = tilefish.attention(q, v, k, window=(9, 0), softcap=5.0, return_lse=True)
         quantized = tilefish.quantize_nvfp4(rows)
+        cache = torch.zeros_like(k)
         return (
+            *tilefish.add_rms_norm(x, -x, x[0, 0], 1e-5, weight_offset=1.0),
+            tilefish.kv_append(q[:, :, :2], None, cache, None, slots, q=q, q_norm=q[0, 0, 0]),
+            cache,
             tilefish.attention(q, k, v, causal=True, kv_lengths=lengths),
             tilefish.attention_varlen(packed, packed, packed, starts, starts, 7, 7, out=-packed),
             *tilefish.merge_attention([first[0], second[0]], [first[1], second[1]]),
