@@ -9,6 +9,13 @@ static void read_scale(call *c, const field *f, PyObject *const *arg, void *args
 }
 const kind scale_kind = {read_scale, 1, "float? {name}"};
 
+static void read_v_factor(call *c, const field *f, PyObject *const *arg, void *args) {
+    tlf_attention_args *a = args;
+    a->has_v_factor = *arg != Py_None;
+    a->v_factor = a->has_v_factor ? read_float(c, *arg, f->name) : 0;
+}
+const kind v_factor_kind = {read_v_factor, 1, "float? {name}"};
+
 static void read_window(call *c, const field *f, PyObject *const *arg, void *args) {
     tlf_attention_args *a = args;
     PyObject *pair = read_items(c, *arg, f->name, 2);
@@ -31,17 +38,25 @@ static void read_alignment(call *c, const field *Py_UNUSED(f), PyObject *const *
 }
 const kind alignment_kind = {read_alignment, 1, "bool {name}"};
 
-static void read_four_dims(call *c, const field *f, PyObject *const *arg, void *member) {
-    tlf_tensor *t = member;
+static void read_with_dims(call *c, const field *f, PyObject *const *arg, tlf_tensor *t, int ndim) {
     tensor_kind.read(c, f, arg, t);
-    int missing = 4 - t->ndim;
+    int missing = ndim - t->ndim;
     if (t->dtype == TLF_NONE || missing <= 0)
         return;
-    for (int i = 3; i >= 0; i--) {
+    for (int i = ndim - 1; i >= 0; i--) {
         t->shape[i] = i < missing ? 1 : t->shape[i - missing];
         t->strides[i] = i < missing ? 0 : t->strides[i - missing];
     }
-    t->ndim = 4;
+    t->ndim = ndim;
+}
+
+static void read_one_dim(call *c, const field *f, PyObject *const *arg, void *member) {
+    read_with_dims(c, f, arg, member, 1);
+}
+const kind one_dim_kind = {read_one_dim, 1, "Tensor{optional} {name}"};
+
+static void read_four_dims(call *c, const field *f, PyObject *const *arg, void *member) {
+    read_with_dims(c, f, arg, member, 4);
 }
 const kind four_dims_kind = {read_four_dims, 1, "Tensor{optional} {name}"};
 

@@ -6,10 +6,10 @@
 
 /* COMPOUND, for tlf_attention_args. The alignment is that of PyTorch's causality: top-left, unless
  * its flag is set. It is read after `causal`. */
-extern const kind scale_kind, window_kind, alignment_kind;
+extern const kind scale_kind, v_factor_kind, window_kind, alignment_kind;
 
 /* For a tensor whose missing leading dimensions are 1. */
-extern const kind four_dims_kind;
+extern const kind one_dim_kind, four_dims_kind;
 
 /* COMPOUND, for tlf_attention_merge_args: its outs and lses. */
 extern const kind parts_kind;

@@ -16,7 +16,12 @@ from ._key_blocks import KeyBlocks, key_block_fields
 from ._ops import OPERATORS, tracing
 from ._torch import HALF_TYPES, PLAIN_TYPES, delivered, require, writable
 
+Scale = Tensor | float | None
+
+_E4M3 = torch.float8_e4m3fn
+_FLOAT_MAX = torch.finfo(torch.float32).max
 _DENSE = None, None, 0, 0
+_UNSCALED = None, None, None, None
 
 
 class _Options(TypedDict, total=False):
@@ -29,6 +34,9 @@ class _Options(TypedDict, total=False):
     kv_lengths: Tensor | None
     block_table: Tensor | None
     key_blocks: KeyBlocks | None
+    q_scale: Scale
+    k_scale: Scale
+    v_scale: Scale
     out: Tensor | None
     variant: str | None
 
@@ -36,11 +44,16 @@ class _Options(TypedDict, total=False):
 def autocast_inputs(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Casts q, k and v to autocast's type, unless they already share one that the kernels take."""
+    """Casts q, k and v to autocast's type, unless the kernels take them as they are."""
     types = [require(name, x, Tensor).dtype for name, x in (("q", q), ("k", k), ("v", v))]
     device = q.device.type
-    served = types[0] in HALF_TYPES and types[0] == types[1] == types[2]
-    if served or device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    served = types[0] in HALF_TYPES and types[1] == types[2] and types[1] in (types[0], _E4M3)
+    if (
+        served
+        or types[0] == _E4M3
+        or device not in ("cpu", "cuda")
+        or not torch.is_autocast_enabled(device)
+    ):
         return q, k, v, mask, sinks
     dtype = torch.get_autocast_dtype(device)
     q, k, v = (x.to(dtype) if x.dtype in (*HALF_TYPES, torch.float32) else x for x in (q, k, v))
@@ -75,7 +88,39 @@ def _new_like(name: str, x: Tensor) -> Tensor:
 def new_result(q: Tensor, v: Tensor) -> Tensor:
     # Tensors with too few dimensions are left for the library to explain.
     shape, dim = require("q", q, Tensor).shape, require("v", v, Tensor).shape[-1:]
+    if q.dtype == _E4M3:
+        return q.new_empty(size=(*shape[:-1], *dim), dtype=torch.bfloat16)
     return _new_like("q", q) if shape[-1:] == dim else q.new_empty(size=(*shape[:-1], *dim))
+
+
+def _split_scale(name: str, given: Scale, x: Tensor) -> tuple[Tensor | None, float | None]:
+    """The scale of the operand `name`, as a tensor or else as a number."""
+    if given is None or isinstance(given, Tensor):
+        return given, None
+    if not isinstance(given, int | float | torch.SymFloat):
+        raise TypeError(
+            f"{name}_scale is of type {type(given).__name__}; expected a number or a tensor"
+        )
+    if require(name, x, Tensor).dtype != _E4M3:
+        raise ValueError(f"{name}_scale is given for a {name} of type {x.dtype}; expected {_E4M3}")
+    if not -_FLOAT_MAX <= given <= _FLOAT_MAX:
+        raise ValueError(f"{name}_scale is {given}; expected a finite number")
+    return None, given
+
+
+def _scale_fields(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, q_scale: Scale, k_scale: Scale,
+    v_scale: Scale,
+) -> tuple[float | None, Sequence[Scale]]:  # fmt: skip
+    """`scale` times those of q and k that are numbers, and the fields that carry the others."""
+    q_scale, q_factor = _split_scale("q", q_scale, q)
+    k_scale, k_factor = _split_scale("k", k_scale, k)
+    for factor in (q_factor, k_factor):
+        if factor is not None:
+            # A q with no head dim is left for the library to explain.
+            dim = require("q", q, Tensor).shape[-1] if q.dim() and q.shape[-1] else 1
+            scale = factor * (dim**-0.5 if scale is None else scale)
+    return scale, (q_scale, k_scale, *_split_scale("v", v_scale, v))
 
 
 def _traced_length(length: int | Tensor) -> int:
@@ -114,6 +159,9 @@ def attention(
     kv_lengths: Tensor | None = None,
     block_table: Tensor | None = None,
     key_blocks: KeyBlocks | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     variant: str | None = None,
@@ -121,9 +169,11 @@ def attention(
     """softmax(mask(softcap(scale * q k^T))) v. A query that sees no key gets 0.
 
     Args:
-        q: fp16 or bf16 [batch, seq_q, heads, dim].
+        q: fp16 or bf16 [batch, seq_q, heads, dim], which is also the result's type. If k and v are
+            float8_e4m3fn, q may be too; the result is then bf16, unless `out` is fp16.
         k, v: [batch, seq_k, kv_heads, dim]; with `block_table`, [pages, page_size, kv_heads, dim].
-            v may have a dim of its own, which the result then has.
+            They have q's type, or are float8_e4m3fn. v may have a dim of its own, which the result
+            then has. For MLA, v is the view k[..., :512] of a k with a dim of 576.
         causal: hide later keys. The last query is aligned with the last key in use.
         scale: 1 / sqrt(dim) by default.
         window: the keys seen to the left and right of a query's own; -1 leaves a side open.
@@ -133,6 +183,8 @@ def attention(
         kv_lengths: int32 [batch], the keys in use.
         block_table: int32 [batch, max_pages], each sequence's pages in order.
         key_blocks: for block-sparse attention, the blocks of keys that each block of queries sees.
+        q_scale, k_scale, v_scale: what an FP8 operand is multiplied by: a number, or an fp32 tensor
+            on its device with one element or one for each KV head.
         return_lse: also return each row's log-sum-exp, fp32 [batch, heads, seq_q].
         out: where to write the result.
         variant: a kernel from `variants("attention", device)`; None lets the library choose.
@@ -141,13 +193,16 @@ def attention(
         q, k, v, mask, sinks = autocast_inputs(q, k, v, mask, sinks)
     if mask is not None:
         check_mask("mask", mask)
+    scales: Sequence[Scale] = _UNSCALED
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        scale, scales = _scale_fields(q, k, v, scale, q_scale, k_scale, v_scale)
     traced = tracing()
     written = new_result(q, v) if out is None else writable(out, traced)
     lse = _new_lse(q) if return_lse else None
     (OPERATORS if traced else _native).attention(
         q, k, v, written, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         None, None, 0, 0, variant, False,
-        *(_DENSE if key_blocks is None else key_block_fields(key_blocks)),
+        *(_DENSE if key_blocks is None else key_block_fields(key_blocks)), *scales,
     )  # fmt: skip
     out = written if out is None else delivered(written, out)
     return out if lse is None else (out, lse)
@@ -189,6 +244,9 @@ def attention_varlen(
     kv_lengths: Tensor | None = None,
     block_table: Tensor | None = None,
     key_blocks: KeyBlocks | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     variant: str | None = None,
@@ -204,6 +262,9 @@ def attention_varlen(
         q, k, v, mask, sinks = autocast_inputs(q, k, v, mask, sinks)
     if mask is not None:
         check_mask("mask", mask)
+    scales: Sequence[Scale] = _UNSCALED
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        scale, scales = _scale_fields(q, k, v, scale, q_scale, k_scale, v_scale)
     traced = tracing()
     written = new_result(q, v) if out is None else writable(out, traced)
     lse = _new_lse(q) if return_lse else None
@@ -219,7 +280,7 @@ def attention_varlen(
         q, k, v, written, causal, scale, mask, lse, window, softcap, sinks, kv_lengths, block_table,
         require("cu_seqlens_q", cu_seqlens_q, Tensor), cu_seqlens_k,
         max_seqlen_q, max_seqlen_k, variant, out is None,
-        *(_DENSE if key_blocks is None else key_block_fields(key_blocks)),
+        *(_DENSE if key_blocks is None else key_block_fields(key_blocks)), *scales,
     )  # fmt: skip
     out = written if out is None else delivered(written, out)
     return out if lse is None else (out, lse)

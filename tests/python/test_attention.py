@@ -270,7 +270,7 @@ def test_bad_argument_is_named_and_nothing_is_written(device, name):
     assert (out == 7).all()
 
 
-@pytest.mark.parametrize("dim", [12, 264])
+@pytest.mark.parametrize("dim", [12, 520])
 def test_unsupported_head_dim(device, dim):
     with pytest.raises(NotImplementedError, match=str(dim)):
         tilefish.attention(*qkv(device, F16, dim=dim))
