@@ -154,6 +154,11 @@ TEST(attention_args_layout) {
     FIELD(1272, tlf_tensor, key_block_counts);
     FIELD(1368, int32_t, query_block);
     FIELD(1372, int32_t, key_block);
+    FIELD(1376, tlf_tensor, q_scale);
+    FIELD(1472, tlf_tensor, k_scale);
+    FIELD(1568, tlf_tensor, v_scale);
+    FIELD(1664, int32_t, has_v_factor);
+    FIELD(1668, float, v_factor);
 }
 
 TEST(attention_merge_args_layout) {
