@@ -53,3 +53,10 @@ expect_fault(drop-key "check attention --heads 2 --seq-q 32 --seq-k 4096 ${coars
 string(REGEX MATCH "    out: [^\n]*" finding "${out}")
 string(REGEX REPLACE ".*repeat with: tilefish ([^\n]*).*" "\\1" again "${out}")
 expect_fault(drop-key "${again}" 1 "${finding}")
+
+# FP8's wider tolerance still notices a wrong scale, and one key among a thousand.
+set(fp8 "check attention --heads 4 --seq-q 32 --seq-k 1000 --dim 128 --dtype e4m3 --variant auto")
+expect("${fp8} --scales kv-heads --v-factor 0.97" 0)
+expect_fault(first-scale "${fp8} --scales kv-heads" 1 "are wrong")
+expect_fault(no-v-factor "${fp8} --v-factor 0.97" 1 "are wrong")
+expect_fault(drop-key "${fp8}" 1 "are wrong")

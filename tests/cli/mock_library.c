@@ -57,6 +57,10 @@ static tlf_status faulty_attention(tlf_attention_args *args) {
         args->k.shape[1] = --args->v.shape[1];
     if (mock_fault("coarse-tanh"))
         args->softcap *= 1 + 0x1p-12F;
+    if (mock_fault("first-scale"))
+        args->k_scale.shape[0] = 1;
+    if (mock_fault("no-v-factor"))
+        args->has_v_factor = 0;
     if (mock_fault("skip-row"))
         args->q.shape[1] = --args->out.shape[1];
     tlf_status status = __real_tlf_attention(args);

@@ -25,5 +25,7 @@ endforeach()
 target_sources(fuzz_gemm_planner PRIVATE ${support}/calls.c ${support}/layers.c
                                          ${support}/matrices.c)
 
-add_executable(fuzz_layouts layouts.c input.c)
-target_link_libraries(fuzz_layouts PRIVATE tilefish_objects)
+foreach(name layouts attention)
+  add_executable(fuzz_${name} ${name}.c input.c tensors.c)
+  target_link_libraries(fuzz_${name} PRIVATE tilefish_objects)
+endforeach()

@@ -1,43 +1,7 @@
 /* Takes matrices of any format and any bytes through the CPU's calls, in memory of the exact size,
  * so that ASan sees any access past the end. A prepack must lose nothing, and no layout may change
  * a result. */
-#include "input.h"
-
-#include <stdlib.h>
-
-#include "core/tensor.h"
-
-#define ON_ONE_THREAD .exec = {.threads = 1}
-#define DENSE(dtype, ...)                                                                          \
-    dense((dtype), TLF_COUNT(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
-
-static void *buffers[128];
-static int buffer_count;
-static uint64_t filler;
-
-static size_t bytes_of(const tlf_tensor *t) {
-    return (size_t)(tlf_elements(t) * tlf_dtype_bytes(t->dtype));
-}
-
-/* Its bytes are random: the fuzzer's own would run out. */
-static tlf_tensor dense(int32_t dtype, int ndim, const int64_t *shape) {
-    tlf_tensor t = tlf_contiguous(NULL, (tlf_dtype)dtype, ndim, shape);
-    CHECK(buffer_count < TLF_COUNT(buffers));
-    size_t bytes = bytes_of(&t);
-    uint8_t *data = t.data = buffers[buffer_count++] = malloc(bytes + !bytes);
-    for (size_t i = 0; i < bytes; i++) {
-        filler = filler * 6364136223846793005 + 1442695040888963407;
-        data[i] = (uint8_t)(filler >> 56);
-    }
-    return t;
-}
-
-/* 16-bit values that are finite and under 2, in either type. */
-static tlf_tensor modest(tlf_tensor t) {
-    for (int64_t i = 0; i < tlf_elements(&t); i++)
-        ((uint16_t *)t.data)[i] &= 0xBFFF;
-    return t;
-}
+#include "tensors.h"
 
 static tlf_matrix draw_format(void) {
     tlf_matrix x = {sizeof x, .format = (int32_t)between(TLF_FORMAT_NVFP4, TLF_FORMAT_INT4)};
@@ -122,20 +86,6 @@ static void draw_weights(tlf_matrix format, int32_t layout, int64_t count, int64
     check_same_values(&both[0], &both[1]);
 }
 
-/* Most are from -1 to `high`, and the rest are anything. */
-static tlf_tensor mostly_up_to(tlf_tensor t, int64_t high) {
-    for (int64_t i = 0; i < tlf_elements(&t); i++) {
-        int64_t value = between(-1, high);
-        if (one_in(8))
-            continue;
-        if (t.dtype == TLF_I64)
-            ((int64_t *)t.data)[i] = value;
-        else
-            ((int32_t *)t.data)[i] = (int32_t)value;
-    }
-    return t;
-}
-
 static void multiply(tlf_matrix format, int32_t layout, int32_t dtype) {
     int64_t groups = up_to(4), m = up_to(20) - 1, n = up_to(40), k = draw_k(&format);
     bool gated = one_in(2), grouped = one_in(2);
@@ -183,14 +133,12 @@ static void run_experts(tlf_matrix format, int32_t layout, int32_t dtype) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
-    draw_from(data, bytes);
-    filler = (uint64_t)between(0, 0xFFFF);
+    begin_tensors(data, bytes);
     tlf_matrix format = draw_format();
     int64_t first = format.format == TLF_FORMAT_NVFP4 ? TLF_BLOCKED : TLF_PREPACKED_V2;
     int32_t layout = (int32_t)between(first, TLF_PREPACKED_V2);
     int32_t dtype = (int32_t)between(TLF_F16, TLF_BF16);
     (one_in(2) ? run_experts : multiply)(format, layout, dtype);
-    while (buffer_count)
-        free(buffers[--buffer_count]);
+    free_tensors();
     return 0;
 }

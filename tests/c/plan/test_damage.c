@@ -51,7 +51,7 @@ static tlf_tensor *any_tensor(call *c) {
                    &edited(&m->down)->data, &m->up_bias, &m->down_bias);
     case ATTENTION:
         return ANY(&a->q, &a->k, &a->v, &a->out, &a->lse, &a->sinks, &a->mask, &a->kv_lengths,
-                   &a->block_table, &a->cu_seqlens_q, &a->cu_seqlens_k);
+                   &a->block_table, &a->cu_seqlens_q, &a->cu_seqlens_k, &a->k_scale, &a->v_scale);
     case MERGE:
         return ANY(&c->merge.out, &c->merge.lse, (tlf_tensor *)c->merge.outs,
                    (tlf_tensor *)c->merge.lses);

@@ -234,6 +234,23 @@ TEST(workspaces) {
     }
 }
 
+static call fp8_queries(int64_t dim) {
+    call c = attention_call(TLF_E4M3, 1, 4, 100, 2, 2, dim);
+    c.attention.out = TENSOR(TLF_BF16, 1, 4, 2, dim);
+    return c;
+}
+
+TEST(an_e4m3_q_is_refused_where_no_kernel_serves_it) {
+    start_on(TLF_CUDA);
+    describe_h100();
+    call good = fp8_queries(256);
+    ACCEPTED();
+    UNSUPPORTED("q is e4m3 with a head dim over 256", c = fp8_queries(272));
+    make_up_portable_gpu();
+    UNSUPPORTED("q is e4m3, which only the sm90 kernels serve");
+    ACCEPTED(c.attention.q = TENSOR(TLF_BF16, 1, 4, 2, 256));
+}
+
 /* Programs may count on it: the first release asked for none on most of these. */
 TEST(attention_does_without_a_workspace) {
     int spared = 0;
@@ -258,8 +275,9 @@ TEST(attention_does_without_a_workspace) {
     CHECK(spared > 100);
 }
 
-RUN(CASE(attention_does_without_a_workspace), CASE(attention_variants),
-    CASE(gemm_variants_alone_and_in_a_layer_of_experts), CASE(a_gpu_refuses_plain_mxfp4),
-    CASE(block_sparse_variants), CASE(a_free_plan_refuses_variants_of_another_height),
+RUN(CASE(an_e4m3_q_is_refused_where_no_kernel_serves_it), CASE(attention_does_without_a_workspace),
+    CASE(attention_variants), CASE(gemm_variants_alone_and_in_a_layer_of_experts),
+    CASE(a_gpu_refuses_plain_mxfp4), CASE(block_sparse_variants),
+    CASE(a_free_plan_refuses_variants_of_another_height),
     CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
     CASE(blocks_of_64_are_stacked_only_for_a_wide_b), CASE(workspaces))

@@ -195,17 +195,52 @@ static void add_options(tlf_attention_args *a) {
     a->v = padded(a->k, ONE_OF(0, 8));
 }
 
+static tlf_tensor with_head(tlf_tensor t, tlf_dtype dtype, int64_t dim) {
+    t.shape[t.ndim - 1] = dim;
+    return tensor_of(dtype, t.ndim, t.shape);
+}
+
+static int64_t random_dim(int64_t unit) {
+    return ONE_IN(2) ? ONE_OF(64, 64, 128, 128, 192, 256, 512)
+                     : unit * between(1, ONE_OF(256, 256, 512) / unit);
+}
+
+/* Changes the types and the head dims. An e4m3 q stays only where it is not refused by name. */
+static void vary_heads(tlf_attention_args *a) {
+    bool e4m3 = ONE_IN(2), latent = ONE_IN(5);
+    tlf_dtype dtype = (tlf_dtype)a->q.dtype, cache = e4m3 ? TLF_E4M3 : dtype;
+    int64_t unit = e4m3 ? 16 : 8, dim = latent && ONE_IN(2) ? 576 : random_dim(unit);
+    int64_t v_dim = ONE_IN(2) ? tlf_min(dim, 512) : ONE_IN(2) ? 128 : random_dim(unit);
+    v_dim = latent ? tlf_min(v_dim, dim) : v_dim;
+    a->k = with_head(a->k, cache, dim);
+    a->v = latent ? a->k : with_head(a->k, cache, v_dim);
+    a->v.shape[a->v.ndim - 1] = v_dim;
+    a->out = with_head(a->q, dtype, v_dim);
+    a->q = with_head(a->q, ONE_IN(2) ? cache : dtype, dim);
+    if (e4m3 && ONE_IN(2)) {
+        a->k_scale = TENSOR(TLF_F32, 1);
+        a->v_scale = TENSOR(TLF_F32, a->k.shape[a->k.ndim - 2]);
+    }
+    tlf_call_info info = {.struct_size = sizeof info};
+    if (tlf_attention_query(a, &info) == TLF_UNSUPPORTED && strstr(tlf_last_error(), "q is e4m3"))
+        a->q = with_head(a->q, dtype, dim);
+}
+
 call random_attention(tlf_dtype dtype) {
     int64_t batch = random_size(64), queries = random_size(1 << 14), keys = random_size(1 << 18);
     int64_t kv_heads = up_to(16), heads = kv_heads * ONE_OF(1, 1, 2, 4, 7, 8, 71);
     int64_t dim = ONE_IN(2) ? ONE_OF(64, 128, 256) : 8 * between(1, 32);
-    note("attention: batch %ld, %ld x %ld, heads %ld / %ld, dim %ld", batch, queries, keys, heads,
-         kv_heads, dim);
     call c = attention_call(dtype, batch, queries, keys, heads, kv_heads, dim);
     c.attention.causal = ONE_IN(2);
     c.attention.top_left = ONE_IN(4);
     if (ONE_IN(2))
         add_options(&c.attention);
+    if (ONE_IN(2))
+        vary_heads(&c.attention);
+    const tlf_tensor *q = &c.attention.q, *v = &c.attention.v;
+    note("attention: batch %ld, %ld x %ld, heads %ld / %ld, dims %ld and %ld, types %d and %d",
+         batch, queries, keys, heads, kv_heads, q->shape[q->ndim - 1], v->shape[v->ndim - 1],
+         q->dtype, v->dtype);
     return c;
 }
 

@@ -2,6 +2,7 @@
 #include "support/problems.h"
 
 #include <math.h>
+#include <stddef.h>
 
 #define A c.attention
 #define M c.merge
@@ -44,8 +45,8 @@ TEST(layouts_that_no_kernel_reads) {
     call good = dense();
     UNSUPPORTED("q has head dim 0", c = with_dim(0));
     UNSUPPORTED("q has head dim 12", c = with_dim(12));
-    UNSUPPORTED("q has head dim 264", c = with_dim(264));
-    ACCEPTED(c = with_dim(256));
+    UNSUPPORTED("q has head dim 584", c = with_dim(584));
+    ACCEPTED(c = with_dim(512));
     UNSUPPORTED("q has strides", A.q.strides[3] = 2);
     UNSUPPORTED("q is at", A.q = shifted(A.q, 8));
     UNSUPPORTED("k is at", A.k = padded(A.k, 4));
@@ -53,6 +54,74 @@ TEST(layouts_that_no_kernel_reads) {
     UNSUPPORTED("out is at", A.out = padded(A.out, 1));
     UNSUPPORTED("k.shape[1] is 1073741825", A.k.shape[1] = HUGE_SIZE, A.k.strides[1] = 0,
                 A.v = A.k);
+}
+
+static call with_e4m3_cache(int64_t dim) {
+    call c = attention_call(TLF_F16, 2, 3, 5, 4, 2, dim);
+    A.k = TENSOR(TLF_E4M3, 2, 5, 2, dim);
+    A.v = TENSOR(TLF_E4M3, 2, 5, 2, dim);
+    return c;
+}
+
+TEST(e4m3_operands) {
+    call good = with_e4m3_cache(32);
+    ACCEPTED();
+    INVALID("v is fp16", A.v = TENSOR(TLF_F16, 2, 5, 2, 32));
+    INVALID("v is e4m3", A.k = TENSOR(TLF_F16, 2, 5, 2, 32));
+    INVALID("out is bf16", A.out.dtype = TLF_BF16);
+    UNSUPPORTED("k has head dim 24; expected a multiple of 16", c = with_e4m3_cache(24));
+    UNSUPPORTED("v has head dim 8", A.v.shape[3] = A.out.shape[3] = 8);
+    UNSUPPORTED("k is at", A.k = padded(A.k, 8));
+
+    good.attention.q = TENSOR(TLF_E4M3, 2, 3, 4, 32);
+    ACCEPTED(A.sinks = TENSOR(TLF_F16, 4), A.mask = TENSOR(TLF_F32, 1, 1, 3, 5));
+    ACCEPTED(A.out.dtype = TLF_BF16);
+    INVALID("out is e4m3", A.out.dtype = TLF_E4M3);
+    INVALID("k is fp16", A.k = A.v = TENSOR(TLF_F16, 2, 5, 2, 32));
+    INVALID("sinks is e4m3", A.sinks = TENSOR(TLF_E4M3, 4));
+    INVALID("mask is e4m3", A.mask = TENSOR(TLF_E4M3, 1, 1, 3, 5));
+    INVALID("mask is fp16", A.mask = TENSOR(TLF_F16, 1, 1, 3, 5));
+}
+
+TEST(scales) {
+    call good = with_e4m3_cache(16);
+    tlf_tensor one = TENSOR(TLF_F32, 1);
+    ACCEPTED(A.k_scale = one, A.v_scale = TENSOR(TLF_F32, 2));
+    ACCEPTED(A.q = TENSOR(TLF_E4M3, 2, 3, 4, 16), A.q_scale = TENSOR(TLF_F32, 2));
+    INVALID("q_scale is given for an operand of type fp16", A.q_scale = one);
+    INVALID("k_scale is given for an operand of type fp16", c = dense(), A.k_scale = one);
+    INVALID("v_scale is given for an operand of type fp16", c = dense(), A.v_scale = one);
+    INVALID("v_factor is given for an operand of type fp16", c = dense(), A.has_v_factor = 1);
+    INVALID("k_scale is fp16", A.k_scale = TENSOR(TLF_F16, 1));
+    INVALID("k_scale has 2 dimensions", A.k_scale = TENSOR(TLF_F32, 2, 2));
+    INVALID("k_scale is absent", A.k_scale.data = one.data);
+    INVALID("v_scale has 4 entries; expected 1 or kv_heads = 2", A.v_scale = TENSOR(TLF_F32, 4));
+    INVALID("v_scale has 0 entries", A.v_scale = TENSOR(TLF_F32, 0));
+    INVALID("overlaps v_scale", A.v_scale = one, A.v_scale.data = A.lse.data);
+    INVALID("v_factor is inf", A.has_v_factor = 1, A.v_factor = INFINITY);
+    INVALID("v_factor is nan", A.has_v_factor = 1, A.v_factor = NAN);
+    ACCEPTED(A.v_factor = NAN);
+    ACCEPTED(A.k_scale = TENSOR(TLF_F16, 7), A.has_v_factor = 1, A.v_factor = NAN,
+             A.struct_size = offsetof(tlf_attention_args, q_scale));
+}
+
+/* v is the first 512 columns of k. */
+static call latent(int64_t dim) {
+    call c = attention_call(TLF_F16, 1, 1, 2, 2, 1, dim);
+    A.v = A.k;
+    A.v.shape[3] = A.out.shape[3] = 512;
+    return c;
+}
+
+TEST(latent_keys) {
+    call good = latent(576);
+    ACCEPTED();
+    ACCEPTED(A.v.shape[3] = A.out.shape[3] = 64);
+    UNSUPPORTED("q has head dim 584", c = latent(584));
+    UNSUPPORTED("v has head dim 520", A.v.shape[3] = A.out.shape[3] = 520);
+    UNSUPPORTED("v must be the first columns of k", A.v = padded(A.v, 64));
+    UNSUPPORTED("v must be the first columns of k", A.v.data = (char *)A.k.data + 128);
+    UNSUPPORTED("v must be the first columns of k", A.v.strides[1] = 512);
 }
 
 TEST(key_blocks) {
@@ -150,6 +219,7 @@ TEST(merge) {
     INVALID("parts is 33", M.parts = TLF_MAX_MERGE_PARTS + 1);
     INVALID("outs is NULL", M.outs = NULL);
     INVALID("lses is NULL", M.lses = NULL);
+    UNSUPPORTED("out has head dim 520", M.out = TENSOR(TLF_F16, 2, 3, 4, 520));
     INVALID("out is fp32", M.out.dtype = TLF_F32);
     INVALID("lse has shape", M.lse.shape[2] = 2);
     INVALID("outs[0] is fp16", M.out.dtype = TLF_BF16);
@@ -162,5 +232,6 @@ TEST(merge) {
     ACCEPTED(M.lse = (tlf_tensor){0});
 }
 
-RUN(CASE(types_and_shapes), CASE(layouts_that_no_kernel_reads), CASE(key_blocks), CASE(options),
-    CASE(pages), CASE(packed_sequences), CASE(overlaps), CASE(merge))
+RUN(CASE(types_and_shapes), CASE(layouts_that_no_kernel_reads), CASE(e4m3_operands), CASE(scales),
+    CASE(latent_keys), CASE(key_blocks), CASE(options), CASE(pages), CASE(packed_sequences),
+    CASE(overlaps), CASE(merge))
