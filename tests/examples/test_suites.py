@@ -17,7 +17,7 @@ from suites import COMPARISONS, FORMER, SUITES, accuracy, cpu
 from suites.attention import drawn, eager
 from suites.attention import rows as attention
 from suites.attention.pytorch import sdpa_contenders
-from suites.attention.rows import decode, dense, mixed, server_peers
+from suites.attention.rows import MLA, decode, dense, mixed, server_peers
 from suites.attention.step import Inputs, Step
 from suites.gemm import experts, humming, linear, nvfp4
 from suites.gemm.weights import Weights
@@ -60,6 +60,9 @@ PROBLEMS = {
     "grouped": partial(nvfp4.grouped, (8, 40, 24), 512, 512),
     "bsr": partial(sparse.against_dense, SPARSE, sparse_peers=True),
     "bsr x bsr": partial(sparse.both_sparse, sparse.Shape(32, 0.5, "random", 512, 512, 512)),
+    "FP8 decode": partial(attention.problem, decode("", [90, 33], fp8=True, **HEADS), server_peers),
+    "FP8 prefill": partial(attention.problem, dense(2, 50, 4, 2, 64, True, fp8=True), server_peers),
+    "MLA decode": partial(attention.problem, decode("", [90, 33], heads=16, **MLA), server_peers),
     "decode layers": partial(end_to_end.problem, LAYERS, 2, 64, False),
     "prefill layers": partial(end_to_end.problem, LAYERS, 2, 64, True),
     "attention's error": partial(accuracy.attention, 1, 64),

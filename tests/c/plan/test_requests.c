@@ -39,19 +39,32 @@ static void force(place at, call c, const char *name, const char *choices, tlf_s
 #define SERVES(c, name, choices) force(HERE, c, name, choices, TLF_OK, "")
 #define REFUSES(c, name, choices, text) force(HERE, c, name, choices, TLF_UNSUPPORTED, text)
 
+/* With the variant's types, and its values beside keys of `dim`. */
+static call attention_for(const tlf_variant *v, int64_t dim) {
+    bool narrow_v = v->tile.depth > 128 && !(v->features & TLF_SERVES(V_OVER_128));
+    int64_t v_dim = narrow_v ? 128 : tlf_min(dim, TLF_MAX_HEAD_DIM);
+    call c = attention_call(v->features & TLF_SERVES(CACHE_8) ? TLF_E4M3 : TLF_F16, 2, 100, 3000, 4,
+                            2, dim);
+    tlf_attention_args *a = &c.attention;
+    a->q = TENSOR(v->types & TLF_TYPE(TLF_F16) ? TLF_F16 : TLF_E4M3, 2, 100, 4, dim);
+    a->out = TENSOR(TLF_F16, 2, 100, 4, v_dim);
+    a->v = v->features & TLF_SERVES(OWN_VALUES) ? a->v : a->k;
+    a->v.shape[3] = v_dim;
+    return c;
+}
+
 TEST(attention_variants) {
     EACH_VARIANT(v, tlf_attention_variants) {
         use_gpu();
         const char *name = v->name;
-        call c = attention_call(TLF_F16, 2, 100, 3000, 4, 2, v->tile.depth);
+        call c = attention_for(v, v->tile.depth);
         SERVES(c, name, "");
         SERVES(c, name, ",splits=5");
         REFUSES(c, name, ",splits=1024", "splits");
         REFUSES(c, name, ",cluster=64", "");
         REFUSES(c, "cpu_generic", "", "another back end");
         if (v->tile.depth < TLF_MAX_HEAD_DIM)
-            REFUSES(attention_call(TLF_F16, 1, 1, 1, 1, 1, v->tile.depth + 8), name, "",
-                    "head dim");
+            REFUSES(attention_for(v, v->tile.depth + 16), name, "", "head dim");
         c.attention.mask = TENSOR(TLF_BOOL, 1, 1, 100, 3000);
         force(HERE, c, name, "", v->features & TLF_SERVES(MASK) ? TLF_OK : TLF_UNSUPPORTED, name);
     }
