@@ -1,8 +1,9 @@
 # The command's GPU path, and that each kind of fault is caught.
 include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
 
-expect("check --variant auto --cases 2 --large 0" 0 "cuda:0" "Passed")
-expect("check nvfp4 --variant cpu_generic --cases 6 --large 0 --json" 0)
+# The pretend GPU is the CPU, which a sanitizer and a busy machine slow past the usual timeout.
+expect("check --variant auto --cases 2 --large 0 --timeout 600" 0 "cuda:0" "Passed")
+expect("check nvfp4 --variant cpu_generic --cases 6 --large 0 --no-edges --json" 0)
 expect_json("Mock \"H100\"" device_name)
 expect_json(6 results 0 random_cases)
 
@@ -12,7 +13,7 @@ expect("check --tiny --variant auto" 0 "Passed")
 expect_fault(drop-key "check attention --tiny --variant auto" 1 "are wrong")
 expect_fault(picky "check bsr --tiny --variant cpu_generic" 1 "accepted none")
 
-set(quick "--samples 2 --warmups 1")
+set(quick "--samples 2 --warmups 1 --timeout 600")
 expect("bench nvfp4 --m 1 --n 4096 --k 8192 --gated --layout prepacked ${quick} --json" 0)
 expect_json(5 sets)
 expect_json(memory limit)

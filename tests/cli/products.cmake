@@ -2,15 +2,16 @@
 include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
 
 # Ten widths are swept in both types for a variant that has the choice, on top of the edge cases.
-set(few "--cases 1 --large 0")
+set(few "--cases 1 --large 0 --timeout 600")
 expect("check gemm --variant auto;cpu_generic ${few} --json" 0)
 string(JSON edges GET "${out}" results 0 edge_cases)
 math(EXPR edges "${edges} + 20")
 expect_json(${edges} results 1 edge_cases)
 expect_fault(one-width "check gemm --variant cpu_generic ${few}" 1 "--variant cpu_generic,tokens=224")
-expect_fault(no-widths "check gemm --variant cpu_generic --cases 1 --large 0" 1 "refused a choice"
+expect_fault(no-widths "check gemm --variant cpu_generic ${few}" 1 "refused a choice"
              "--m 507 .*,tokens=256")
-expect("check moe --variant auto;cpu_generic --cases 4 --large 0" 0 "moe +cpu_generic +1 +0 +0")
+expect("check moe --variant auto;cpu_generic --cases 4 --large 0 --timeout 600" 0
+       "moe +cpu_generic +1 +0 +0")
 
 # FP8 is held to the rounded operands, and only when the query reports it.
 foreach(case "gemm --m 4 --n 64 --k 1024" "moe --tokens 4 --hidden 256 --inner 64 --experts 4")
