@@ -1,6 +1,6 @@
 // A row of 512 outputs fills two warpgroups' registers. The leader is an ordinary consumer for the
 // first half. For each block it mails its weights and its softmax, thread to thread, to a follower,
-// which multiplies the second half while the leader takes the next softmax.
+// which multiplies the second half.
 #pragma once
 
 #include "attention/epilogue.cuh"
@@ -17,15 +17,12 @@ struct Mail : Ring<1> {
         return shared_base() + S::MAIL_AT + 16 * (piece * WARPGROUP + threadIdx.x % WARPGROUP);
     }
 
-    DEVICE void write(const Weights &w, const Softmax<S::WIDENS> &s) const {
+    DEVICE void send(const Weights &w, const Softmax<S::WIDENS> &s) {
         wait_empty();
 #pragma unroll
         for (int i = 0; i < PIECES; i++)
             store_shared128(at(i), {w[4 * i], w[4 * i + 1], w[4 * i + 2], w[4 * i + 3]});
         store_shared_floats(at(PIECES), {s.reference[0], s.reference[1], s.sum[0], s.sum[1]});
-    }
-
-    DEVICE void send() {
         barrier_arrive_for_warp_if(true, full());
         advance();
     }

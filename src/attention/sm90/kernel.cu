@@ -91,11 +91,30 @@ struct Attention {
             return left >= 0;
         }
 
+        // A wide kernel has room for few stages. So it lets go of one before it waits for the next.
+        DEVICE void finish_block(bool accumulate) {
+            mail.send(weights, softmax);
+            v_ring.wait_full();
+            if (!S::LATENT && S::gathers(p))
+                fence_async_proxy();
+            pin(o), pin(weights);
+            wgmma_fence();
+            multiply_values<T, S>(o, weights, shared_base() + S::V_AT + v_ring.stage * S::V_BYTES,
+                                  accumulate);
+            wgmma_commit();
+            wgmma_wait<0>();
+            pin(o), pin(weights);
+            v_ring.release();
+            v_ring.advance();
+        }
+
         // The last block's P V and the next one's Q K^T. The first step has only the one, and the
         // last only the other. Returns the next block, which it looks up while they run.
         DEVICE int multiply(bool output, bool accumulate, bool scores) {
-            if (S::WIDE && output)
-                mail.write(weights, softmax);
+            if (S::WIDE && output) {
+                finish_block(accumulate);
+                output = false;
+            }
             if (output)
                 v_ring.wait_full();
             if (scores)
@@ -117,8 +136,6 @@ struct Attention {
                 wgmma_commit();
             }
             pass_turn(index);
-            if (S::WIDE && output)
-                mail.send();
             int block = scores ? S::Source::block(p, number) : 0;
             wgmma_wait<0>();
             pin(o), pin(weights), pin(s);

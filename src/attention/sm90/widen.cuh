@@ -16,6 +16,7 @@ class Widener {
     static constexpr int LANES = S::DIM == 64 ? 4 : 8, ROWS = 32 / LANES;
     static constexpr int PART = (S::KEYS + ROWS * GATHERERS - 1) / (ROWS * GATHERERS) * ROWS;
     static constexpr int LAST_PART = S::KEYS - (GATHERERS - 1) * PART, LOOKUPS = (PART + 31) / 32;
+    static constexpr int AHEAD = S::CONSUMERS == 3 ? 1 : 3; // the pieces read before their turn
     static constexpr uint32_t NOWHERE = ~0u;
     static_assert(LAST_PART >= 0 && LAST_PART % ROWS == 0, "whole copies");
 
@@ -41,12 +42,7 @@ class Widener {
         return (first ^ row % 8 * 16) + row * 128;
     }
 
-    template <class Work>
-    DEVICE void for_rows(Work work) const {
-#pragma unroll
-        for (int row = 0; row < PART && (row < LAST_PART || warp < GATHERERS - 1); row += ROWS)
-            work(row);
-    }
+    DEVICE bool has(int row) const { return row < LAST_PART || warp < GATHERERS - 1; }
 
     // Each of a warp's copies has 512 bytes of the room.
     template <int DIM>
@@ -70,13 +66,24 @@ class Widener {
         int head = tlf_quotient(t.head, p.group), columns = dim - 16 * piece();
         const uint4 *from =
             (const uint4 *)((const uint8_t *)source.data + head * source.strides.head) + piece();
-        for_rows([&](int row) {
-            uint32_t offset = __shfl_sync(ALL_LANES, offsets[row / 32], row % 32 + lane / LANES);
+        uint32_t own[PART / ROWS];
+#pragma unroll
+        for (int row = 0; row < PART; row += ROWS)
+            own[row / ROWS] = __shfl_sync(ALL_LANES, offsets[row / 32], row % 32 + lane / LANES);
+#pragma unroll
+        for (int row = 0; row < PART && has(row); row += ROWS) {
+            uint32_t offset = own[row / ROWS];
 #pragma unroll
             for (int strip = 0; strip < STRIPS<DIM>; strip++)
                 copy_async(to(row, strip), from + offset + 8 * strip,
                            offset != NOWHERE && 128 * strip < columns);
-        });
+        }
+    }
+
+    static DEVICE void widen_piece(uint4 bytes, bool swaps, uint32_t first, uint32_t second) {
+        uint2 low = {bytes.x, bytes.y}, high = {bytes.z, bytes.w};
+        store_shared128(first, widen_bytes<T>(swaps ? high : low));
+        store_shared128(second, widen_bytes<T>(swaps ? low : high));
     }
 
     // Half of the lanes store their second half first, so that no two share a bank. Those are the
@@ -85,20 +92,26 @@ class Widener {
     DEVICE void widen(int at, const Stages &stages, uint32_t to) const {
         bool swaps = piece() >= 4;
         to += swaps * S::KV_STRIP + swizzled_piece(first_row(), piece() % 4 * 2 + swaps);
-        stages.wait_empty();
-        for_rows([&](int row) {
+        constexpr int PIECES = PART / ROWS * STRIPS<DIM>;
+        uint4 bytes[AHEAD + 1];
+        auto fetch = [&](int i) {
+            if (i < PIECES && has(i / STRIPS<DIM> * ROWS))
+                bytes[i % (AHEAD + 1)] =
+                    load_shared128(waiting<DIM>(room, at, i / STRIPS<DIM> * ROWS, i % STRIPS<DIM>));
+        };
 #pragma unroll
-            for (int strip = 0; strip < STRIPS<DIM>; strip++) {
-                if (128 * strip + 64 == DIM && swaps)
-                    continue;
-                uint4 bytes = load_shared128(waiting<DIM>(room, at, row, strip));
-                uint2 low = {bytes.x, bytes.y}, high = {bytes.z, bytes.w};
-                store_shared128(rows_on(to, row) + 2 * strip * S::KV_STRIP,
-                                widen_bytes<T>(swaps ? high : low));
-                store_shared128(rows_on(to ^ 16, row) + 2 * strip * S::KV_STRIP,
-                                widen_bytes<T>(swaps ? low : high));
-            }
-        });
+        for (int i = 0; i < AHEAD; i++)
+            fetch(i);
+        stages.wait_empty();
+#pragma unroll
+        for (int i = 0; i < PIECES && has(i / STRIPS<DIM> * ROWS); i++) {
+            int row = i / STRIPS<DIM> * ROWS, strip = i % STRIPS<DIM>,
+                across = 2 * strip * S::KV_STRIP;
+            fetch(i + AHEAD);
+            if (128 * strip + 64 != DIM || !swaps)
+                widen_piece(bytes[i % (AHEAD + 1)], swaps, rows_on(to, row) + across,
+                            rows_on(to ^ 16, row) + across);
+        }
         barrier_arrive(stages.full());
     }
 
