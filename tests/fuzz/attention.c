@@ -69,7 +69,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     }
     SUCCEEDS(tlf_attention(&a));
     SUCCEEDS(tlf_attention(&wide));
-    CHECK(!memcmp(a.out.data, wide.out.data, bytes_of(&a.out)));
+    for (int64_t i = 0; i < tlf_elements(&a.out); i++) {
+        float x = tlf_load_element(a.out.data, dtype, i),
+              y = tlf_load_element(wide.out.data, dtype, i);
+        CHECK(x == y || (x != x && y != y)); /* a NaN may have any bits */
+    }
     free_tensors();
     return 0;
 }
