@@ -25,7 +25,7 @@ endforeach()
 target_sources(fuzz_gemm_planner PRIVATE ${support}/calls.c ${support}/layers.c
                                          ${support}/matrices.c)
 
-foreach(name layouts attention)
+foreach(name layouts fp8_cache)
   add_executable(fuzz_${name} ${name}.c input.c tensors.c)
   target_link_libraries(fuzz_${name} PRIVATE tilefish_objects)
 endforeach()
