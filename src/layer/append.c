@@ -188,22 +188,12 @@ static tlf_status validate(void *state, const void *given) {
 }
 
 static void append_head(const tlf_append_params *p, tlf_head head) {
-    const tlf_append_part *part = head.part;
     tlf_head_facts facts = tlf_facts_of(p, head);
     int64_t to = tlf_destination(p, head, facts.slot);
     if (to < 0)
         return;
-    tlf_unit unit;
-    double squares = 0;
-    for (int32_t column = 0; part->rms.weight && column < part->dim; column += TLF_APPEND_UNIT) {
-        tlf_fetch_unit(p, head, column, &unit);
-        squares += tlf_unit_squares(p, &unit);
-    }
-    for (int32_t column = 0; column < part->dim; column += TLF_APPEND_UNIT) {
-        tlf_fetch_unit(p, head, column, &unit);
-        tlf_fetch_angles(p, facts.position, &unit);
-        tlf_finish_unit(p, part, &unit, (float)squares, facts.scale, to);
-    }
+    float squares = head.part->rms.weight ? tlf_squares_from(p, head, 0, TLF_APPEND_UNIT) : 0;
+    tlf_finish_from(p, head, 0, TLF_APPEND_UNIT, facts, squares, to);
 }
 
 static tlf_status compute(const void *state) {

@@ -52,17 +52,30 @@ typedef struct tlf_append_params {
 
 static_assert(sizeof(tlf_append_params) == 504, "C and CUDA must agree on the layout");
 
+/* A head, and where the device holds what it needs. */
 typedef struct tlf_head {
     const tlf_append_part *part;
     int32_t token, index;
+    const uint16_t *values;
+    const int32_t *slot, *position; /* with no positions, the second is the first */
+    const float *scale;             /* may be NULL */
 } tlf_head;
 
 TLF_STEP tlf_head tlf_head_at(const tlf_append_params *p, int32_t number) {
-    int32_t head = tlf_take_digit(&number, p->heads);
-    const tlf_append_part *part = p->parts + (head >= p->parts[TLF_APPEND_K].first_head) +
-                                  (head >= p->parts[TLF_APPEND_V].first_head);
-    tlf_head found = {part, number, head - part->first_head};
-    return found;
+    tlf_head head;
+    int32_t index = tlf_take_digit(&number, p->heads);
+    const tlf_append_part *part = p->parts + (index >= p->parts[TLF_APPEND_K].first_head) +
+                                  (index >= p->parts[TLF_APPEND_V].first_head);
+    head.part = part;
+    head.token = number;
+    head.index = index - part->first_head;
+    head.values = (const uint16_t *)part->from + head.token * part->from_token_stride +
+                  head.index * part->from_head_stride;
+    head.slot = p->slots.words + head.token * p->slots.stride;
+    head.position =
+        p->positions.words ? p->positions.words + head.token * p->positions.stride : head.slot;
+    head.scale = part->scales ? part->scales + head.index * part->scale_stride : part->scales;
+    return head;
 }
 
 /* What the device holds about a head, other than its values. */
@@ -73,12 +86,10 @@ typedef struct tlf_head_facts {
 
 /* An index's two words are the same one if it is int32. So no load waits for a branch. */
 TLF_STEP tlf_head_facts tlf_facts_of(const tlf_append_params *p, tlf_head head) {
-    const tlf_indices *slots = &p->slots, *positions = p->positions.words ? &p->positions : slots;
-    const int32_t *slot = slots->words + head.token * slots->stride;
-    const int32_t *position = positions->words + head.token * positions->stride;
-    const float *scales = head.part->scales;
-    int64_t words[] = {slot[0], slot[slots->wide], position[0], position[positions->wide]};
-    float scale = scales ? scales[head.index * head.part->scale_stride] : 1;
+    const tlf_indices *slots = &p->slots, *positions = &p->positions;
+    int64_t words[] = {head.slot[0], head.slot[slots->wide], head.position[0],
+                       head.position[positions->wide]};
+    float scale = head.scale ? *head.scale : 1;
     if (slots->wide)
         words[0] = words[1] * ((int64_t)1 << 32) + (uint32_t)words[0];
     if (positions->wide)
@@ -106,34 +117,52 @@ typedef struct tlf_unit {
     tlf_wide_piece weights[2], cos, sin;
 } tlf_unit;
 
-/* `column` is a multiple of TLF_APPEND_UNIT. */
-TLF_STEP void tlf_fetch_unit(const tlf_append_params *p, tlf_head head, int32_t column,
+/* Chooses the columns, and reads nothing. `column` is a multiple of TLF_APPEND_UNIT. */
+TLF_STEP void tlf_place_unit(const tlf_append_params *p, tlf_head head, int32_t column,
                              tlf_unit *unit) {
-    const tlf_append_part *part = head.part;
-    int32_t pair = (column - p->rotary_start) / 2;
-    bool turns = pair >= 0 && pair < part->pairs, apart = turns && !p->interleaved;
+    int32_t pair = (column - p->rotary_start) / 2, pairs = head.part->pairs;
+    bool turns = pair >= 0 && pair < pairs, apart = turns && !p->interleaved;
     unit->pair = turns ? pair : -1;
     unit->columns[0] = apart ? p->rotary_start + pair : column;
-    unit->columns[1] = unit->columns[0] + (apart ? part->pairs : 8);
-    int64_t first = head.token * part->from_token_stride + head.index * part->from_head_stride;
-    for (int i = 0; i < 2; i++) {
-        int32_t at = unit->columns[i];
-        unit->values[i] = tlf_fetch(at < part->dim, part->from, first + at);
-        unit->weights[i] = tlf_fetch_wide(at < part->dim && part->rms.weight, part->rms.weight,
-                                          part->rms.dtype, at);
-    }
+    unit->columns[1] = unit->columns[0] + (apart ? pairs : 8);
+}
+
+TLF_STEP void tlf_fetch_values(tlf_head head, tlf_unit *unit) {
+    for (int i = 0; i < 2; i++)
+        unit->values[i] =
+            tlf_fetch(unit->columns[i] < head.part->dim, head.values, unit->columns[i]);
+}
+
+TLF_STEP void tlf_fetch_weights(tlf_head head, tlf_unit *unit) {
+    const tlf_rms *rms = &head.part->rms;
+    if (rms->weight)
+        for (int i = 0; i < 2; i++)
+            unit->weights[i] = tlf_fetch_wide(unit->columns[i] < head.part->dim, rms->weight,
+                                              rms->dtype, unit->columns[i]);
 }
 
 TLF_STEP void tlf_fetch_angles(const tlf_append_params *p, int64_t position, tlf_unit *unit) {
-    bool turns = unit->pair >= 0;
-    unit->cos =
-        tlf_fetch_wide(turns, p->cos, p->table_dtype, position * p->cos_stride + unit->pair);
-    unit->sin =
-        tlf_fetch_wide(turns, p->sin, p->table_dtype, position * p->sin_stride + unit->pair);
+    if (unit->pair < 0)
+        return;
+    unit->cos = tlf_fetch_wide(true, p->cos, p->table_dtype, position * p->cos_stride + unit->pair);
+    unit->sin = tlf_fetch_wide(true, p->sin, p->table_dtype, position * p->sin_stride + unit->pair);
 }
 
 TLF_STEP float tlf_unit_squares(const tlf_append_params *p, const tlf_unit *unit) {
     return tlf_squares(unit->values[0], p->dtype) + tlf_squares(unit->values[1], p->dtype);
+}
+
+/* Of every unit that is a multiple of `step` columns past `column`, that one included. */
+TLF_STEP float tlf_squares_from(const tlf_append_params *p, tlf_head head, int32_t column,
+                                int32_t step) {
+    float squares = 0;
+    for (; column < head.part->dim; column += step) {
+        tlf_unit unit;
+        tlf_place_unit(p, head, column, &unit);
+        tlf_fetch_values(head, &unit);
+        squares += tlf_unit_squares(p, &unit);
+    }
+    return squares;
 }
 
 /* Pair i of the 16 values is x[step * i] and the one `gap` after it. */
@@ -176,6 +205,20 @@ TLF_STEP void tlf_finish_unit(const tlf_append_params *p, const tlf_append_part 
         tlf_put(tlf_pack(p->dtype, x), part->to, to + unit->columns[0]);
         if (whole)
             tlf_put(tlf_pack(p->dtype, x + 8), part->to, to + unit->columns[1]);
+    }
+}
+
+/* All the steps, for the same units as in tlf_squares_from(). */
+TLF_STEP void tlf_finish_from(const tlf_append_params *p, tlf_head head, int32_t column,
+                              int32_t step, tlf_head_facts facts, float squares, int64_t to) {
+    for (; column < head.part->dim; column += step) {
+        tlf_unit unit;
+        memset(&unit, 0, sizeof unit);
+        tlf_place_unit(p, head, column, &unit);
+        tlf_fetch_values(head, &unit);
+        tlf_fetch_weights(head, &unit);
+        tlf_fetch_angles(p, facts.position, &unit);
+        tlf_finish_unit(p, head.part, &unit, squares, facts.scale, to);
     }
 }
 

@@ -97,34 +97,28 @@ extern "C" __global__ void __launch_bounds__(TLF_APPEND_THREADS)
     int step = TLF_APPEND_UNIT << p.lane_bits;
     // Lanes past the last head stay for the shuffles, with a unit past the end of that one.
     int column = number < p.count ? TLF_APPEND_UNIT * threadIdx.x & (step - 1) : 1 << 30;
+    tlf_unit unit;
+    tlf_place_unit(&p, head, column, &unit);
+    // Has the addresses worked out while the kernel ahead is still running.
+    asm volatile("" ::"l"(head.values), "l"(head.slot), "l"(head.position), "l"(head.scale),
+                 "r"(unit.columns[0]), "r"(unit.columns[1]), "r"(unit.pair));
     if (head.token == 0 && part.rms.weight && column < part.dim)
         prefetch_weights(part.rms, column);
     wait_for_prior_grid();
 
-    tlf_unit unit;
-    tlf_fetch_unit(&p, head, column, &unit);
+    tlf_fetch_values(head, &unit);
+    tlf_fetch_weights(head, &unit);
     tlf_head_facts facts = tlf_facts_of(&p, head);
     tlf_fetch_angles(&p, facts.position, &unit);
     float squares = 0;
-    if (p.parts[TLF_APPEND_Q].rms.weight || p.parts[TLF_APPEND_K].rms.weight) {
-        squares = tlf_unit_squares(&p, &unit);
-#pragma unroll 1
-        for (int later = column + step; later < part.dim; later += step) {
-            tlf_unit other;
-            tlf_fetch_unit(&p, head, later, &other);
-            squares += tlf_unit_squares(&p, &other);
-        }
-        squares = sum_over_lanes(squares, p.lane_bits);
-    }
+    if (p.parts[TLF_APPEND_Q].rms.weight || p.parts[TLF_APPEND_K].rms.weight)
+        squares = sum_over_lanes(tlf_unit_squares(&p, &unit) +
+                                     tlf_squares_from(&p, head, column + step, step),
+                                 p.lane_bits);
 
     int64_t to = tlf_destination(&p, head, facts.slot);
     if (to < 0 || column >= part.dim)
         return;
-    for (;;) {
-        tlf_finish_unit(&p, &part, &unit, squares, facts.scale, to);
-        if ((column += step) >= part.dim)
-            return;
-        tlf_fetch_unit(&p, head, column, &unit);
-        tlf_fetch_angles(&p, facts.position, &unit);
-    }
+    tlf_finish_unit(&p, &part, &unit, squares, facts.scale, to);
+    tlf_finish_from(&p, head, column + step, step, facts, squares, to);
 }
