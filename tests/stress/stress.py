@@ -34,7 +34,7 @@ SANITIZERS = {
 PARTS = (*EAGER, "random", *SANITIZERS)
 # Each operator, and the one under which `tilefish info` lists its variants.
 OPERATORS = {"attention": "attention", "gemm": "nvfp4", "moe": "nvfp4", "bsr": "bsr"}
-CONVERSIONS = ("merge", "quantize", "dequantize", "repack")
+CONVERSIONS = ("merge", "quantize", "dequantize", "repack", "norm", "append")
 # Processes, and threads in each, for the random cases. Attention's reference is the slowest.
 SHARDS = {"attention": (5, 4), "gemm": (3, 2), "moe": (3, 2), "bsr": (3, 2)}
 SANITIZER_EXIT = 9

@@ -18,6 +18,8 @@ static const struct {
                           {"bsr_create", sizeof(tlf_bsr_create_args)},
                           {"bsr_update", sizeof(tlf_bsr_update_args)},
                           {"bsr_matmul", sizeof(tlf_bsr_matmul_args)},
+                          {"add_rms_norm", sizeof(tlf_add_rms_norm_args)},
+                          {"kv_append", sizeof(tlf_kv_append_args)},
                           {"gemm", sizeof(tlf_gemm_args)},
                           {"quantize", sizeof(tlf_quantize_args)},
                           {"dequantize", sizeof(tlf_dequantize_args)},
@@ -73,6 +75,10 @@ tlf_status submit_args(entry entry, const void *args) {
         return create(args);
     case BSR_UPDATE:
         return tlf_bsr_update(args);
+    case NORM:
+        return tlf_add_rms_norm(args);
+    case APPEND:
+        return tlf_kv_append(args);
     case MATRIX_GEMM:
         return tlf_gemm(args);
     case MATRIX_QUANTIZE:

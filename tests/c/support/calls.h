@@ -14,6 +14,8 @@ typedef enum entry {
     BSR_CREATE,
     BSR_UPDATE,
     BSR_MATMUL,
+    NORM,
+    APPEND,
     ENTRIES,
 
     /* These take matrices by pointer. */
@@ -41,6 +43,8 @@ typedef struct call {
         tlf_bsr_create_args create;
         tlf_bsr_update_args update;
         tlf_bsr_matmul_args matmul;
+        tlf_add_rms_norm_args norm;
+        tlf_kv_append_args append;
         tlf_gemm_args matrix_gemm;
         tlf_quantize_args matrix_quantize;
         tlf_dequantize_args matrix_dequantize;

@@ -30,6 +30,31 @@ static call merge_call(int parts, int64_t batch, int64_t queries, int64_t heads,
     return c;
 }
 
+static call norm_call(int64_t rows, int64_t width) {
+    call c = blank_call(NORM);
+    c.norm.x = TENSOR(TLF_F16, rows, width);
+    c.norm.residual = padded(c.norm.x, 0);
+    c.norm.sum = padded(c.norm.x, 0);
+    c.norm.out = padded(c.norm.x, 0);
+    c.norm.weight = TENSOR(TLF_F16, width);
+    c.norm.eps = 1e-5f;
+    return c;
+}
+
+static call append_call(int64_t tokens, int64_t heads, int64_t dim) {
+    call c = blank_call(APPEND);
+    c.append.k = TENSOR(TLF_F16, tokens, heads, dim);
+    c.append.v = padded(c.append.k, 0);
+    c.append.k_cache = TENSOR(TLF_F16, 2, 4, heads, dim);
+    c.append.v_cache = padded(c.append.k_cache, 0);
+    c.append.slots = TENSOR(TLF_I32, tokens);
+    c.append.q = TENSOR(TLF_F16, tokens, 2 * heads, dim);
+    c.append.q_out = padded(c.append.q, 0);
+    c.append.k_norm = TENSOR(TLF_F32, dim);
+    c.append.eps = 1e-5f;
+    return c;
+}
+
 static tlf_tensor batch_of(tlf_dtype dtype, int64_t batch, int64_t rows, int64_t columns) {
     return batch ? TENSOR(dtype, batch, rows, columns) : TENSOR(dtype, rows, columns);
 }
@@ -134,6 +159,10 @@ call sample_call(entry entry) {
                                                  : attention_call(TLF_F16, 1, 1, 1 << 20, 2, 1, 64);
     case MERGE:
         return merge_call(2, 2, 3, 4, 16);
+    case NORM:
+        return norm_call(3, 32);
+    case APPEND:
+        return append_call(3, 2, 32);
     case GEMM:
         return gemm_call(TLF_F16, TLF_NVFP4_PLAIN, 3, 5, 32);
     case QUANTIZE:
@@ -298,9 +327,13 @@ call random_matmul(const tlf_bsr *plan) {
 }
 
 call random_conversion(void) {
-    entry entry = (enum entry)ONE_OF(MERGE, QUANTIZE, DEQUANTIZE, REPACK);
+    entry entry = (enum entry)ONE_OF(MERGE, QUANTIZE, DEQUANTIZE, REPACK, NORM, APPEND);
     int64_t batch = random_size(1 << 10), rows = random_size(1 << 17), blocks = up_to(1 << 10);
     note("%s: %ld x %ld x %ld", name_of(entry), batch, rows, blocks);
+    if (entry == NORM)
+        return norm_call(rows, 8 * up_to(4096));
+    if (entry == APPEND)
+        return append_call(rows, up_to(64), 8 * up_to(128));
     if (entry == MERGE)
         return merge_call((int)up_to(TLF_MAX_MERGE_PARTS), batch, rows, up_to(64), 8 * up_to(32));
     return conversion_call(entry, batch, rows, 16 * blocks);

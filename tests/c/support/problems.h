@@ -28,6 +28,6 @@ call random_attention(tlf_dtype dtype);
 call random_gemm(tlf_dtype dtype);
 call random_create(tlf_dtype dtype);
 call random_matmul(const tlf_bsr *plan);
-call random_conversion(void); /* or a merge */
+call random_conversion(void); /* or another call that has no variants */
 
 #endif

@@ -272,6 +272,48 @@ TEST(moe_args_layout) {
     FIELD(784, int64_t, total_experts);
 }
 
+TEST(add_rms_norm_args_layout) {
+    tlf_add_rms_norm_args s;
+    MAY_GROW(640);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, tlf_tensor, x);
+    FIELD(152, tlf_tensor, residual);
+    FIELD(248, tlf_tensor, weight);
+    FIELD(344, tlf_tensor, sum);
+    FIELD(440, tlf_tensor, out);
+    FIELD(536, tlf_tensor, out_scale);
+    FIELD(632, float, eps);
+    FIELD(636, float, weight_offset);
+}
+
+TEST(kv_append_args_layout) {
+    tlf_kv_append_args s;
+    MAY_GROW(1424);
+    FIELD(0, size_t, struct_size);
+    FIELD(8, tlf_exec, exec);
+    FIELD(56, tlf_tensor, k);
+    FIELD(152, tlf_tensor, v);
+    FIELD(248, tlf_tensor, k_cache);
+    FIELD(344, tlf_tensor, v_cache);
+    FIELD(440, tlf_tensor, slots);
+    FIELD(536, tlf_tensor, k_scales);
+    FIELD(632, tlf_tensor, v_scales);
+    FIELD(728, float, k_scale);
+    FIELD(732, float, v_scale);
+    FIELD(736, tlf_tensor, q);
+    FIELD(832, tlf_tensor, q_out);
+    FIELD(928, tlf_tensor, q_norm);
+    FIELD(1024, tlf_tensor, k_norm);
+    FIELD(1120, float, eps);
+    FIELD(1124, float, weight_offset);
+    FIELD(1128, tlf_tensor, cos);
+    FIELD(1224, tlf_tensor, sin);
+    FIELD(1320, tlf_tensor, positions);
+    FIELD(1416, int32_t, interleaved);
+    FIELD(1420, int32_t, rotary_start);
+}
+
 TEST(nvfp4_layout) {
     tlf_nvfp4 s;
     FIXED(320);
@@ -404,4 +446,5 @@ RUN(CASE(constants), CASE(tensor_layout), CASE(exec_layout), CASE(call_info_layo
     CASE(nvfp4_quantize_args_layout), CASE(nvfp4_dequantize_args_layout),
     CASE(nvfp4_repack_args_layout), CASE(bsr_create_args_layout), CASE(bsr_info_layout),
     CASE(bsr_update_args_layout), CASE(bsr_matmul_args_layout),
-    CASE(bsr_product_create_args_layout), CASE(bsr_product_matmul_args_layout))
+    CASE(bsr_product_create_args_layout), CASE(bsr_product_matmul_args_layout),
+    CASE(add_rms_norm_args_layout), CASE(kv_append_args_layout))

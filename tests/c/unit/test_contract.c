@@ -5,8 +5,8 @@
 #include <pthread.h>
 
 /* Each struct's size in its first release. Callers built then must keep working. */
-static const size_t first_sizes[ALL_ENTRIES] = {1168, 272, 1408, 480, 472, 696, 368,
-                                                160,  256, 680,  168, 160, 72,  792};
+static const size_t first_sizes[ALL_ENTRIES] = {1168, 272, 1408, 480, 472, 696, 368, 160,
+                                                256,  640, 1424, 680, 168, 160, 72,  792};
 
 TEST(every_sample_runs_and_writes) {
     for (entry e = 0; e < ALL_ENTRIES; e++) {
