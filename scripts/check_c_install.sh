@@ -25,7 +25,7 @@ cmake --build found >/dev/null
 for source in examples/*.c; do
     echo "$source, through find_package and then pkg-config:"
     "found/$(basename "$source" .c)"
-    "${CC:-cc}" -std=c11 "$source" "${flags[@]}" -o example
+    "${CC:-cc}" -std=c11 "$source" "${flags[@]}" -lm -ldl -o example
     ./example
 done
 

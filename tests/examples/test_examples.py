@@ -22,7 +22,9 @@ def test_block_sparse_attention(script, device):
     assert f"agrees with PyTorch on {device}" in done.stdout
 
 
-def test_c_example(root, tmp_path):
+@pytest.fixture
+def run_c(root, tmp_path):
+    """Builds a C source as an example, and runs it."""
     import tilefish
 
     if not shutil.which("cc"):
@@ -31,13 +33,37 @@ def test_c_example(root, tmp_path):
     library = next((path for f in folders for path in f.glob("libtilefish.so*")), None)
     if library is None:
         pytest.skip("libtilefish.so is neither in build/ nor in the package")
-    program = tmp_path / "attention"
-    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{root / 'include'}"]
-    link = [library, f"-Wl,-rpath,{library.parent}"]
-    subprocess.run(["cc", *flags, root / "examples/attention.c", *link, "-o", program], check=True)
-    done = subprocess.run([program], capture_output=True, text=True)
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{root}/include", f"-I{root}/examples"]
+    link = [library, f"-Wl,-rpath,{library.parent}", "-lm", "-ldl"]
+
+    def run(source):
+        program = tmp_path / source.stem
+        subprocess.run(["cc", *flags, source, *link, "-o", program], check=True)
+        return subprocess.run([program], capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["attention", "decoder"])
+def test_c_example(root, run_c, name):
+    done = run_c(root / f"examples/{name}.c")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith(": correct\n")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (".q_out = q,", ".q_out = q, .interleaved = 1,"),
+        (".causal = 1", ".causal = 0"),
+        ("step->slots[token] = -1", "step->slots[token] = 3"),
+    ],
+)
+def test_the_decoder_notices_a_mistake(root, run_c, tmp_path, right, wrong):
+    source = tmp_path / "mistaken.c"
+    source.write_text((root / "examples/decoder.c").read_text().replace(right, wrong))
+    done = run_c(source)
+    assert done.returncode == 1 and done.stdout.endswith(": WRONG\n"), done.stdout + done.stderr
 
 
 @pytest.fixture(scope="session")
