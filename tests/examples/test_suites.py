@@ -248,19 +248,6 @@ def test_weights_take_9_32nds_of_bf16():
     assert model.our_bytes / dense_bytes == pytest.approx(9 / 32, rel=0.01)
 
 
-@pytest.mark.cuda
-def test_fused_glue_matches_plain():
-    glue = pytest.importorskip("suites.layers.glue")
-    normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    rows = normal(6, 4096), normal(6, 4096), normal(4096)
-    torch.testing.assert_close(glue.add_norm(*rows), stack.PLAIN.add_norm(*rows))
-    qkv, tables = normal(6, 6144), stack.rope_tables(16, 128, torch.device("cuda"))
-    caches = normal(2, 2, 8, 16, 128).transpose(2, 3)
-    wanted = caches.clone()
-    got, want = glue.rotate(qkv, *tables, *caches), stack.PLAIN.rotate(qkv, *tables, *wanted)
-    torch.testing.assert_close((got, caches), (want, wanted))
-
-
 def test_the_pages_name_rows_that_exist():
     rows = {name: [*pkgutil.resolve_name(s.rows)(Options())] for name, s in SUITES.items()}
     assert all(len({row.name for row in own}) == len(own) for own in rows.values())

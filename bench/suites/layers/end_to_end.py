@@ -1,7 +1,7 @@
 """Whole layers: Tilefish's attention and NVFP4 modules against SDPA and bf16 cuBLAS.
 
-Both sides have the same weight values, a fused qkv projection, and the same kernels for norms, RoPE
-and residuals. The peer's gate and up are one GEMM followed by a fused gate, and it runs on
+Both sides have the same weight values, a fused qkv projection, and Tilefish's `add_rms_norm` and
+`kv_append`. The peer's gate and up are one GEMM followed by a fused gate, and it runs on
 each of SDPA's back ends and cache layouts. Each output is checked against the stack in fp64.
 """
 
@@ -10,7 +10,17 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 
 import torch
-from harness.problem import BF16, Call, Options, Problem, Row, by_row, sample, without_variant
+from harness.problem import (
+    BF16,
+    Call,
+    Options,
+    Problem,
+    Row,
+    by_row,
+    installed,
+    sample,
+    without_variant,
+)
 from harness.record import OURS
 from torch import Tensor
 from torch.nn import functional
@@ -30,13 +40,26 @@ GLOBAL_SCALE = 2.0**-12  # with a power of two, every decoded weight is exact in
 TOLERANCE = 0.03  # a stack rounds its activations often
 
 
-def _glue(device: torch.device) -> Glue:
-    if device.type != "cuda":
-        return stack.PLAIN
-    from ..gemm.glue import silu_mul  # these need Triton
-    from . import glue
+def _add_norm(residual: Tensor, update: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    normed, total = tilefish.add_rms_norm(update, residual, gain, stack.EPSILON)
+    return total, normed
 
-    return Glue(glue.add_norm, glue.rotate, silu_mul)
+
+def _rotate(qkv: Tensor, inputs: Inputs, k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    batch, _, kv_heads, dim = k_cache.shape
+    heads = qkv.view(len(qkv), -1, dim)
+    q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    turned = tilefish.kv_append(
+        k, v, k_cache, v_cache, inputs.slots, q=q, cos=inputs.cos, sin=inputs.sin,
+        positions=inputs.positions,
+    )  # fmt: skip
+    assert turned is not None
+    return turned.view(batch, -1, *q.shape[1:])
+
+
+def _glue(device: torch.device) -> Glue:
+    gate = installed("suites.gemm.glue").silu_mul if device.type == "cuda" else stack.PLAIN.gate
+    return Glue(_add_norm, _rotate, gate)
 
 
 def _linear(weight: Tensor, x: Tensor) -> Tensor:
@@ -115,11 +138,14 @@ class Batch:
 
         self.model, self.glue = shared_model(sizes, device), _glue(device)
         queries = keys if prefill else 1
+        slots = torch.arange(batch * keys, device=device).view(batch, keys)[:, -queries:].flatten()
         self._inputs = Inputs(
             normal(batch * queries, sizes.hidden),
             normal(batch * queries, sizes.hidden),
             [1 + 0.1 * normal(sizes.hidden) for _ in range(2 * sizes.layers + 1)],
             *stack.rope_tables(keys, sizes.dim, device),
+            slots % keys,
+            slots,
         )
         # Attention averages its values. Large ones keep its result big enough to be verified.
         shape, size = (batch, keys, sizes.kv_heads, sizes.dim), math.sqrt(keys) / 4

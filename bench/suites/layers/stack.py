@@ -43,9 +43,19 @@ class Layer(NamedTuple):
     mlp: Step
 
 
+class Inputs(NamedTuple):
+    residual: Tensor  # [batch * queries, hidden]
+    update: Tensor  # the last MLP's output, which the first norm adds, as every later one does
+    gains: Sequence[Tensor]  # two for each layer and one for the end
+    cos: Tensor  # fp32 [keys, dim / 2]
+    sin: Tensor
+    positions: Tensor  # [batch * queries]: the last of each sequence
+    slots: Tensor  # the same tokens' places in a cache
+
+
 class Glue(NamedTuple):
     add_norm: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    rotate: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    rotate: Callable[[Tensor, Inputs, Tensor, Tensor], Tensor]
     gate: Step
 
 
@@ -55,12 +65,12 @@ def _add_norm(residual: Tensor, update: Tensor, gain: Tensor) -> tuple[Tensor, T
     return total.to(residual.dtype), normed.to(residual.dtype)
 
 
-def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _rotate(qkv: Tensor, inputs: Inputs, k: Tensor, v: Tensor) -> Tensor:
     batch, _, kv_heads, dim = k.shape
     heads = qkv.view(batch, len(qkv) // batch, -1, dim)
     new = slice(-heads.shape[1], None)
     low, high = heads[:, :, :-kv_heads].double().chunk(2, dim=-1)
-    cos, sin = cos[new, None], sin[new, None]
+    cos, sin = inputs.cos[new, None], inputs.sin[new, None]
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     k[:, new], v[:, new] = turned[:, :, -kv_heads:], heads[:, :, -kv_heads:]
     return turned[:, :, :-kv_heads]
@@ -71,16 +81,8 @@ def _gate(products: Tensor) -> Tensor:
     return (gate * gate.sigmoid() * up).to(products.dtype)
 
 
-# For the fp64 reference, and for running where there is no GPU.
+# For the fp64 reference.
 PLAIN = Glue(_add_norm, _rotate, _gate)
-
-
-class Inputs(NamedTuple):
-    residual: Tensor  # [batch * queries, hidden]
-    update: Tensor  # the last MLP's output, which the first norm adds, as every later one does
-    gains: Sequence[Tensor]  # two for each layer and one for the end
-    cos: Tensor  # fp32 [keys, dim / 2]
-    sin: Tensor
 
 
 def rope_tables(keys: int, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -96,7 +98,7 @@ def forward(
     residual, update, gains = inputs.residual, inputs.update, iter(inputs.gains)
     for layer, (k, v) in zip(layers, caches, strict=True):
         residual, x = glue.add_norm(residual, update, next(gains))
-        q = glue.rotate(layer.qkv(x), inputs.cos, inputs.sin, k, v)
+        q = glue.rotate(layer.qkv(x), inputs, k, v)
         update = layer.output(attend(q, k, v).reshape(x.shape))
         residual, x = glue.add_norm(residual, update, next(gains))
         update = layer.mlp(x)
