@@ -348,6 +348,6 @@ def test_version_is_that_of_the_header():
     assert tilefish.__version__ == ".".join(parts)
 
 
-@pytest.mark.parametrize("page", ["python.md", "experts.md"])
+@pytest.mark.parametrize("page", ["python.md", "experts.md", "serving.md"])
 def test_documented_examples(page):
     exec("\n".join(ref.examples(page)), {})
