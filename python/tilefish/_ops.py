@@ -82,6 +82,18 @@ def _schema(fields: list[tuple[str, str, int, int]]) -> str:
     return re.sub("!", lambda _: f"{next(aliases)}!", ", ".join(parameters))
 
 
+def _fix_offset(x: Tensor) -> None:
+    """Specialises the graph on all that a view's offset is computed from.
+
+    Inductor takes such an offset for 0 in a tensor that an operator writes. Other outputs are
+    written whole and then copied, which would cost too much for a cache.
+    """
+    offset: object = x.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
+        for symbol in sorted(offset.node.expr.free_symbols, key=str):
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
 def _register(name: str, schema: str, call: Callable[..., None]) -> None:
     _library.define(f"{name}({schema}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
     parameters = getattr(OPERATORS, name).default._schema.arguments
@@ -97,6 +109,8 @@ def _register(name: str, schema: str, call: Callable[..., None]) -> None:
             for x in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(x, Tensor):
                     refuse_gradient(parameter.name, x)
+                    if parameter.name in ("k_cache", "v_cache"):
+                        _fix_offset(x)
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tilefish::{name}", fake, lib=_library)

@@ -212,6 +212,25 @@ def test_a_compiled_step_writes_views_of_its_inputs(device, backend, cache_type)
                 assert_bits(*pair)
 
 
+@pytest.mark.unpoisoned
+@pytest.mark.parametrize("cut", ["outside", "inside", "both", "by a number"])
+def test_inductor_finds_a_cache_in_its_pool(device, cut):
+    def step(k, pool, slots, first):
+        views = {"outside": pool, "inside": pool[1], "both": pool[1], "by a number": pool[first:]}
+        kv_append(k, None, views[cut], None, slots)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    k, slots = randn(device, F16, 3, 2, 64), torch.arange(3, device=device)
+    with torch.inference_mode():
+        for rows, first in ((5, 2), (5, 3), (7, 2)):
+            got, want = (torch.zeros(4, 6, rows, 2, 64, dtype=F16, device=device) for _ in range(2))
+            for function, pool in ((compiled, got), (step, want)):
+                function(k, pool[first if cut in ("outside", "both") else 0], slots, first)
+            assert want.any()
+            assert_bits(got, want)
+
+
 @pytest.mark.cuda
 def test_one_graph_serves_any_slots():
     step, inputs = step_for("cuda"), step_inputs("cuda", FP8, 7)
