@@ -127,43 +127,47 @@ static void enqueue_step(void) {
 
 /* ------------------------------------------------------------------------------------ Set-up */
 
-/* Quantises and prepacks on the CPU, and leaves in `w` the values that the result holds. */
+/* A copy of `values`, or with NULL, uninitialised memory. */
+static tlf_tensor new_tensor(const void *values, tlf_dtype dtype, int ndim, const int64_t *shape) {
+    tlf_tensor t = tlf_contiguous(NULL, dtype, ndim, shape);
+    size_t element = dtype == TLF_F32 ? 4 : dtype == TLF_BF16 ? 2 : 1;
+    size_t bytes = (size_t)(t.shape[0] * t.strides[0]) * element;
+    t.data = device_allocate(bytes);
+    if (values)
+        device_write(t.data, values, bytes);
+    return t;
+}
+
+/* Quantises and prepacks, and leaves in `w` the values that the result holds. A real loader would
+ * free the other two copies. */
 static tlf_matrix load_weights(float *w, int rows, int k) {
-    static uint8_t codes[INNER * INNER / 2], scales[INNER * INNER / 16];
-    tlf_tensor values = tlf_contiguous(w, TLF_F32, SHAPE(rows, k));
+    tlf_tensor values = new_tensor(w, TLF_F32, SHAPE(rows, k));
     tlf_matrix plain = {.struct_size = sizeof plain,
                         .format = TLF_FORMAT_NVFP4,
-                        .data = tlf_contiguous(codes, TLF_U8, SHAPE(rows, k / 2)),
-                        .scales = tlf_contiguous(scales, TLF_U8, SHAPE(rows, k / 16)),
+                        .data = new_tensor(NULL, TLF_U8, SHAPE(rows, k / 2)),
+                        .scales = new_tensor(NULL, TLF_U8, SHAPE(rows, k / 16)),
                         .has_global_scale = 1,
                         .global_scale = 0x1p-12f,
                         .rows = rows,
                         .k = k};
-    tlf_quantize_args quantize = {.struct_size = sizeof quantize, .x = values, .out = &plain};
+    tlf_quantize_args quantize = {
+        .struct_size = sizeof quantize, .exec = device.exec, .x = values, .out = &plain};
     succeed(tlf_quantize(&quantize));
-    tlf_dequantize_args decode = {.struct_size = sizeof decode, .x = &plain, .out = values};
+    tlf_dequantize_args decode = {
+        .struct_size = sizeof decode, .exec = device.exec, .x = &plain, .out = values};
     succeed(tlf_dequantize(&decode));
+    device_read(w, values.data, sizeof *w * (size_t)(rows * k));
 
     tlf_matrix packed = plain;
     packed.layout = TLF_PREPACKED_V2;
     packed.scales = (tlf_tensor){0};
     int64_t bytes, scale_bytes, zero_bytes;
     succeed(tlf_matrix_bytes(&packed, &bytes, &scale_bytes, &zero_bytes));
-    void *memory = malloc((size_t)bytes);
-    packed.data = tlf_contiguous(memory, TLF_U8, SHAPE(bytes));
-    tlf_repack_args repack = {.struct_size = sizeof repack, .x = &plain, .out = &packed};
+    packed.data = new_tensor(NULL, TLF_U8, SHAPE(bytes));
+    tlf_repack_args repack = {
+        .struct_size = sizeof repack, .exec = device.exec, .x = &plain, .out = &packed};
     succeed(tlf_repack(&repack));
-    packed.data.data = device_copy_of(memory, (size_t)bytes);
-    free(memory);
     return packed;
-}
-
-/* A copy of fp32 values or, with NULL, uninitialised bf16. */
-static tlf_tensor new_tensor(const void *values, int ndim, const int64_t *shape) {
-    tlf_tensor t = tlf_contiguous(NULL, values ? TLF_F32 : TLF_BF16, ndim, shape);
-    size_t count = (size_t)(t.shape[0] * t.strides[0]);
-    t.data = values ? device_copy_of(values, 4 * count) : device_allocate(2 * count);
-    return t;
 }
 
 static void load_model(void) {
@@ -173,18 +177,18 @@ static void load_model(void) {
                                load_weights(model.layers[l].gate, INNER, HIDDEN),
                                load_weights(model.layers[l].up, INNER, HIDDEN),
                                load_weights(model.layers[l].down, HIDDEN, INNER),
-                               new_tensor(NULL, SHAPE(PAGES, PAGE, KV_HEADS, DIM)),
-                               new_tensor(NULL, SHAPE(PAGES, PAGE, KV_HEADS, DIM))};
+                               new_tensor(NULL, TLF_BF16, SHAPE(PAGES, PAGE, KV_HEADS, DIM)),
+                               new_tensor(NULL, TLF_BF16, SHAPE(PAGES, PAGE, KV_HEADS, DIM))};
     for (int n = 0; n <= 2 * LAYERS; n++)
-        on.norms[n] = new_tensor(model.norms[n], SHAPE(HIDDEN));
-    on.cos = new_tensor(model.cos, SHAPE(CONTEXT, PAIRS));
-    on.sin = new_tensor(model.sin, SHAPE(CONTEXT, PAIRS));
+        on.norms[n] = new_tensor(model.norms[n], TLF_F32, SHAPE(HIDDEN));
+    on.cos = new_tensor(model.cos, TLF_F32, SHAPE(CONTEXT, PAIRS));
+    on.sin = new_tensor(model.sin, TLF_F32, SHAPE(CONTEXT, PAIRS));
     on.step = device_allocate(sizeof(Step));
-    on.x = new_tensor(NULL, SHAPE(TOKENS, HIDDEN));
-    on.qkv = new_tensor(NULL, SHAPE(TOKENS, QKV));
-    on.attended = new_tensor(NULL, SHAPE(TOKENS, HIDDEN));
-    on.inner = new_tensor(NULL, SHAPE(TOKENS, INNER));
-    on.update = new_tensor(NULL, SHAPE(TOKENS, HIDDEN));
+    on.x = new_tensor(NULL, TLF_BF16, SHAPE(TOKENS, HIDDEN));
+    on.qkv = new_tensor(NULL, TLF_BF16, SHAPE(TOKENS, QKV));
+    on.attended = new_tensor(NULL, TLF_BF16, SHAPE(TOKENS, HIDDEN));
+    on.inner = new_tensor(NULL, TLF_BF16, SHAPE(TOKENS, INNER));
+    on.update = new_tensor(NULL, TLF_BF16, SHAPE(TOKENS, HIDDEN));
 }
 
 /* ----------------------------------------------------------------------------------- Serving */

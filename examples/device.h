@@ -98,12 +98,6 @@ static void device_read(void *to, const void *from, size_t bytes) {
     }
 }
 
-static void *device_copy_of(const void *from, size_t bytes) {
-    void *copy = device_allocate(bytes);
-    device_write(copy, from, bytes);
-    return copy;
-}
-
 /* A GPU captures the calls that `enqueue` makes. The CPU makes them again at each replay. */
 static void device_capture(void (*enqueue)(void)) {
     device.enqueue = enqueue;

@@ -9,16 +9,26 @@ function(add_mock name library)
   endforeach()
 endfunction()
 
-add_mock(tilefish_cli_mock "mock_library.c;mock_products.c;mock_rounding.c" attention_merge gemm
-         gemm_query moe moe_query quantize quantize_query dequantize repack bsr_create bsr_update
-         bsr_destroy bsr_matmul bsr_matmul_query bsr_product_create bsr_product_matmul
-         bsr_product_matmul_query add_rms_norm kv_append)
+set(mocks mock_library.c mock_products.c mock_rounding.c)
+set(mocked attention_merge gemm gemm_query moe moe_query quantize quantize_query dequantize repack
+           bsr_create bsr_update bsr_destroy bsr_matmul bsr_matmul_query bsr_product_create
+           bsr_product_matmul bsr_product_matmul_query add_rms_norm kv_append)
+add_mock(tilefish_cli_mock "${mocks}" ${mocked})
 add_mock(tilefish_cli_tunable mock_tunable.c tuning_load tuning_load_text)
 
 set(timer ${PROJECT_SOURCE_DIR}/bench/costs/time_candidates.c)
 add_mock(time_candidates_mock "mock_tunable.c;${timer}" tuning_load tuning_load_text)
 set_source_files_properties(${timer} PROPERTIES COMPILE_DEFINITIONS main=__wrap_main)
 target_link_options(time_candidates_mock PRIVATE -Wl,--wrap=main)
+
+# The example's own way to a GPU: its driver calls, and one graph for all its steps.
+set(decoder ${PROJECT_SOURCE_DIR}/examples/decoder.c)
+add_mock(decoder_mock "${mocks};${decoder}" ${mocked})
+set_source_files_properties(${decoder} PROPERTIES COMPILE_DEFINITIONS main=__wrap_main)
+target_link_options(decoder_mock PRIVATE -Wl,--wrap=main)
+add_test(NAME decoder_example_mock_gpu COMMAND decoder_mock)
+set_tests_properties(decoder_example_mock_gpu PROPERTIES
+                     PASS_REGULAR_EXPRESSION "from one graph: correct")
 
 add_test(NAME cli_check_cpu COMMAND tilefish_cli check --device cpu)
 add_test(NAME cli_flags COMMAND ${CMAKE_COMMAND} -DCLI=$<TARGET_FILE:tilefish_cli>
