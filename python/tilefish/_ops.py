@@ -88,8 +88,8 @@ def _fix_offset(x: Tensor) -> None:
     Inductor takes such an offset for 0 in a tensor that an operator writes. Other outputs are
     written whole and then copied, which would cost too much for a cache.
     """
-    offset: object = x.storage_offset()
-    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
+    offset: Any = x.storage_offset()
+    if type(offset) is not int and not offset.node.expr.is_Symbol:
         for symbol in sorted(offset.node.expr.free_symbols, key=str):
             offset.node.shape_env.evaluate_expr(symbol)
 

@@ -125,7 +125,7 @@ static tlf_status read_norms(const tlf_kv_append_args *a, tlf_append_part *q, tl
 
 static tlf_indices indices_of(const tlf_tensor *t) {
     bool wide = t->dtype == TLF_I64;
-    return (tlf_indices){t->data, tlf_with_ndim(t, 1).strides[0] << wide, wide};
+    return (tlf_indices){t->data, tlf_elements(t) > 1 ? t->strides[0] << wide : 0, wide};
 }
 
 static tlf_status read_params(const tlf_kv_append_args *a, tlf_append_params *p) {

@@ -65,6 +65,11 @@ static tlf_tensor *any_tensor(call *c) {
     case REPACK:
         return ANY(&c->repack.x.data, &c->repack.x.scales, &c->repack.out.data,
                    &c->repack.out.scales);
+    case NORM:
+        return ANY(&c->norm.x, &c->norm.residual, &c->norm.weight, &c->norm.sum, &c->norm.out);
+    case APPEND:
+        return ANY(&c->append.k, &c->append.v, &c->append.k_cache, &c->append.v_cache,
+                   &c->append.slots, &c->append.q, &c->append.q_out, &c->append.k_norm);
     case BSR_CREATE:
         return &c->create.values;
     case BSR_UPDATE:
