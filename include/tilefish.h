@@ -529,11 +529,11 @@ typedef struct tlf_kv_append_args {
     tlf_tensor slots;   /* int32 or int64, [tokens] */
 
     /* Only for an e4m3 cache, which gets x / scale, saturating at 448. The scale is the product of
-     * a tensor and a number, each 1 by default. */
-    tlf_tensor k_scales; /* fp32 on the device: [], [1] or [kv_heads] */
-    tlf_tensor v_scales;
-    float k_scale; /* positive and finite */
-    float v_scale;
+     * a tensor and a factor, each 1 by default. */
+    tlf_tensor k_scale; /* fp32 on the device: [], [1] or [kv_heads] */
+    tlf_tensor v_scale;
+    float k_factor; /* positive and finite */
+    float v_factor;
 
     tlf_tensor q;     /* optional: of k's type, [tokens, heads, dim] */
     tlf_tensor q_out; /* with q: as q. It may be the very same view */

@@ -100,8 +100,8 @@ void kv_append_reference(const tlf_kv_append_args *args, const tlf_tensor *from,
 
     int dtype = is_q ? args->q_out.dtype : is_v ? args->v_cache.dtype : args->k_cache.dtype;
     double scale = is_q   ? 1
-                   : is_v ? scale_of(&args->v_scales, args->v_scale, head)
-                          : scale_of(&args->k_scales, args->k_scale, head);
+                   : is_v ? scale_of(&args->v_scale, args->v_factor, head)
+                          : scale_of(&args->k_scale, args->k_factor, head);
     for (int64_t i = 0; i < dim; i++) {
         if (dtype == TLF_E4M3)
             store_as_e4m3(scale, result.want + i, result.tolerance + i);

@@ -102,10 +102,10 @@ static tlf_status read_scale(const char *side, const char *name, const tlf_tenso
     if (row.shape[0] != 1)
         TLF_TRY(tlf_check_shape(name, scales, 1, &kv_heads, "[1] or [kv_heads]"));
     if (!isfinite(scale) || scale < 0)
-        return TLF_INVALID("%s_scale is %g; expected a positive finite number", side, scale);
+        return TLF_INVALID("%s_factor is %g; expected a positive finite number", side, scale);
     if (part->to_dtype != TLF_E4M3 && (tlf_present(scales) || scale != 0))
-        return TLF_INVALID("%s_scale%s is given, but %s_cache is %s; expected e4m3", side,
-                           tlf_present(scales) ? "s" : "", side, tlf_dtype_name(part->to_dtype));
+        return TLF_INVALID("%s has a scale, but %s_cache is %s; expected e4m3", side, side,
+                           tlf_dtype_name(part->to_dtype));
     part->scales = row.data;
     part->scale_stride = row.strides[0];
     part->scale = scale != 0 ? scale : 1;
@@ -164,8 +164,8 @@ static tlf_status read_params(const tlf_kv_append_args *a, tlf_append_params *p)
     k->cached = v->cached = true;
     while (p->lane_bits < 5 && TLF_APPEND_UNIT << p->lane_bits < tlf_max(k->dim, v->dim))
         p->lane_bits++;
-    TLF_TRY(read_scale("k", "k_scales", &a->k_scales, a->k_scale, kv_heads, k));
-    TLF_TRY(read_scale("v", "v_scales", &a->v_scales, a->v_scale, kv_heads, v));
+    TLF_TRY(read_scale("k", "k_scale", &a->k_scale, a->k_factor, kv_heads, k));
+    TLF_TRY(read_scale("v", "v_scale", &a->v_scale, a->v_factor, kv_heads, v));
     return read_norms(a, q, k);
 }
 
@@ -180,7 +180,7 @@ static tlf_status validate(void *state, const void *given) {
     TLF_TRY(tlf_check_overlap(&TLF_TENSORS(
         3, {"k_cache", &a.k_cache}, {"v_cache", &a.v_cache}, {"q_out", &a.q_out}, {"k", &a.k},
         {"v", &a.v}, {"q", tlf_unless_same(&a.q, &a.q_out)}, {"slots", &a.slots},
-        {"k_scales", &a.k_scales}, {"v_scales", &a.v_scales}, {"q_norm", &a.q_norm},
+        {"k_scale", &a.k_scale}, {"v_scale", &a.v_scale}, {"q_norm", &a.q_norm},
         {"k_norm", &a.k_norm}, {"cos", &a.cos}, {"sin", &a.sin}, {"positions", &a.positions})));
     TLF_TRY(tlf_call_resolve(&a.exec, NULL, &p->call));
     p->call.empty = !p->params.count;

@@ -262,7 +262,7 @@ ROTARY = {"cos": zeros(3, 16), "sin": zeros(3, 16)}
         ({"v_cache": zeros(2, 4, 2, 32, dtype=BF16)}, ValueError, "v_cache is bf16"),
         ({"v_cache": zeros(2, 4, 2, 32)._neg_view()}, ValueError, "v_cache is a negated view"),
         ({"slots": torch.zeros(3)}, ValueError, "slots is fp32"),
-        ({"k_scale": 2.0}, ValueError, "k_scale is given, but k_cache is fp16"),
+        ({"k_scale": 2.0}, ValueError, "k has a scale, but k_cache is fp16"),
         ({"k_scale": 0.0}, ValueError, "k_scale is 0.0; expected a positive"),
         ({"v_scale": "1"}, TypeError, "v_scale is of type str"),
         ({"q_out": zeros(3, 2, 32)}, ValueError, "q_out is given, but q is None"),

@@ -297,10 +297,10 @@ TEST(kv_append_args_layout) {
     FIELD(248, tlf_tensor, k_cache);
     FIELD(344, tlf_tensor, v_cache);
     FIELD(440, tlf_tensor, slots);
-    FIELD(536, tlf_tensor, k_scales);
-    FIELD(632, tlf_tensor, v_scales);
-    FIELD(728, float, k_scale);
-    FIELD(732, float, v_scale);
+    FIELD(536, tlf_tensor, k_scale);
+    FIELD(632, tlf_tensor, v_scale);
+    FIELD(728, float, k_factor);
+    FIELD(732, float, v_factor);
     FIELD(736, tlf_tensor, q);
     FIELD(832, tlf_tensor, q_out);
     FIELD(928, tlf_tensor, q_norm);

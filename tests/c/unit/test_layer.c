@@ -93,15 +93,15 @@ TEST(append_tensors) {
 
 TEST(append_scales_and_norms) {
     call good = sample_call(APPEND);
-    INVALID("k_scale is given, but k_cache is fp16", A.k_scale = 1);
-    INVALID("v_scales is given, but v_cache is fp16", A.v_scales = TENSOR(TLF_F32, 1));
+    INVALID("k has a scale, but k_cache is fp16", A.k_factor = 1);
+    INVALID("v has a scale, but v_cache is fp16", A.v_scale = TENSOR(TLF_F32, 1));
     good.append.k_cache.dtype = TLF_E4M3;
-    ACCEPTED(A.k_scale = 2, A.k_scales = TENSOR(TLF_F32, HEADS));
-    ACCEPTED(A.k_scales = tlf_contiguous(take(4), TLF_F32, 0, NULL));
-    INVALID("k_scale is -1", A.k_scale = -1);
-    INVALID("k_scale is inf", A.k_scale = INFINITY);
-    INVALID("k_scales has shape [3]", A.k_scales = TENSOR(TLF_F32, 3));
-    INVALID("k_scales is fp16", A.k_scales = TENSOR(TLF_F16, 1));
+    ACCEPTED(A.k_factor = 2, A.k_scale = TENSOR(TLF_F32, HEADS));
+    ACCEPTED(A.k_scale = tlf_contiguous(take(4), TLF_F32, 0, NULL));
+    INVALID("k_factor is -1", A.k_factor = -1);
+    INVALID("k_factor is inf", A.k_factor = INFINITY);
+    INVALID("k_scale has shape [3]", A.k_scale = TENSOR(TLF_F32, 3));
+    INVALID("k_scale is fp16", A.k_scale = TENSOR(TLF_F16, 1));
     INVALID("k_norm has shape [16]", A.k_norm.shape[0] = 16);
     INVALID("q_norm is given, but q is absent", A.q_norm = A.k_norm, A.q = A.q_out = absent);
     INVALID("expected 0 without q_norm or k_norm", A.k_norm = absent);
