@@ -118,7 +118,7 @@ static Logit logit_of(const Query *query, int64_t key) {
     /* One product may dominate, and then every 16-deep tensor-core step can truncate a full ulp. */
     double share = 0x1p-23 * (8 + (double)query->dim / 8);
     if (args->q.dtype == TLF_E4M3 && args->exec.backend == TLF_CUDA)
-        share = 0x1p-10; /* FP8 tensor cores keep about 14 bits of a sum */
+        share = 0x1p-9; /* FP8 tensor cores cut each addend to about 14 bits */
     Logit logit = {query->scale * sum.value, share * fabs(query->scale) * sum.magnitude};
     if (args->softcap > 0) {
         logit.value = args->softcap * tanh(logit.value / args->softcap);
