@@ -217,7 +217,8 @@ static bool is_borrowed(const Result *result) {
     return result->op->borrows_variants && result->variant[0];
 }
 
-static void run_suite(Result *result) {
+/* A borrowed variant may be of no use to this operator, unless it was `listed` for it. */
+static void run_suite(Result *result, bool listed) {
     const Options *options = check.options;
     const Operator *op = result->op;
     bool borrowed = is_borrowed(result), edges = !options->no_edges && !borrowed;
@@ -238,7 +239,7 @@ static void run_suite(Result *result) {
             run_fixed_case(op->huge, result);
         check.skipped_huge = !options->huge;
     }
-    if (!failed(result) && result->random + result->large == 0)
+    if (!failed(result) && result->random + result->large == 0 && (listed || !borrowed))
         text_add(&result->verdict.report, "it accepted none of the cases drawn\n");
 }
 
@@ -342,8 +343,14 @@ static void check_variant(const Request *request, const Operator *op, const char
         check.count--;
         return;
     }
-    if (!request->has_case_flags) {
-        (request->options.tiny ? run_tiny_suite : run_suite)(result);
+    if (!request->has_case_flags && request->options.tiny) {
+        run_tiny_suite(result);
+    } else if (!request->has_case_flags) {
+        run_suite(result, listed && request->chosen.op);
+        if (!failed(result) && result->random + result->large == 0) {
+            check.count--;
+            return;
+        }
     } else if (!run_chosen_case(&request->chosen, result, why)) {
         if (!listed) {
             check.count--;

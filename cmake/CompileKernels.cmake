@@ -2,7 +2,7 @@
 #
 # ptxas reports serialised wgmma, an ignored setmaxnreg and spills as mere information. Each costs
 # much of a kernel's speed, so here they fail the build. The report is kept in <file>.log.
-# Registers are budgeted for sm_80 and sm_90a, so portable code may spill on another GPU.
+# Registers are budgeted for the families' own targets, so portable code may spill on another GPU.
 # With -DLENIENT=ON they are a warning.
 
 set(command)
@@ -24,7 +24,7 @@ if(NOT status EQUAL 0)
 endif()
 
 string(REGEX MATCHALL "[^\n]*(C75[0-9][0-9]|Performance Loss|is injected)[^\n]*" slow "${log}")
-string(REGEX REPLACE "for 'sm_(8[1-9]|90|1[0-9][0-9][a-z]?)'\n[^\n]*\n[^\n]*" "" budgeted "${log}")
+string(REGEX REPLACE "for 'sm_(8[1-9]|90|1[0-9][0-9])'\n[^\n]*\n[^\n]*" "" budgeted "${log}")
 string(REGEX MATCHALL "properties for [^\n]*\n[^\n]* [1-9][0-9]* bytes spill stores[^\n]*" spills
        "${budgeted}")
 if((slow OR spills) AND LENIENT)

@@ -23,15 +23,27 @@ if(CUDAToolkit_VERSION MATCHES "^13\\.0\\.")
 endif()
 
 set(TILEFISH_EXTRA_ARCHS "" CACHE STRING
-    "GPUs that get machine code of the portable kernels besides sm_80, such as 89;120")
+    "GPUs that get machine code of the portable kernels besides the families' own, such as 86;89")
 
 set(tilefish_family_header ${PROJECT_SOURCE_DIR}/src/core/family.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tilefish_family_header})
 file(READ ${tilefish_family_header} tilefish_families)
-string(REGEX MATCHALL "X\\(sm[0-9]+, [0-9a-z]+" tilefish_families "${tilefish_families}")
+string(REGEX MATCHALL "X\\(sm[0-9]+, [^)]+" tilefish_families "${tilefish_families}")
 
-# A source in a family's folder is compiled for that family, and any other for all. The last family
-# is portable. All its machine code comes from the one PTX, as the driver's own would.
+# A target such as sm_100f needs nvcc 12.9. Under an older one, those families' folders are left out.
+set(tilefish_left_out "^$")
+if(TILEFISH_HAS_CUDA AND CUDAToolkit_VERSION VERSION_LESS 12.9)
+  foreach(row ${tilefish_families})
+    if(row MATCHES "(sm[0-9]+), [0-9]+f")
+      string(APPEND tilefish_left_out "|/src/[a-z]+/${CMAKE_MATCH_1}/")
+      message(STATUS "Tilefish: no ${CMAKE_MATCH_1} kernels, which need nvcc 12.9 or later")
+    endif()
+  endforeach()
+endif()
+
+# A source in a family's folder is compiled for that family, and any other for all that are tried.
+# The last family is portable. Its machine code also covers the GPUs of the untried ones, and all of
+# it comes from the one PTX, as the driver's own would.
 function(tilefish_targets_of source)
   set(targets)
   set(family_bits 0)
@@ -39,11 +51,11 @@ function(tilefish_targets_of source)
   set(extra ${TILEFISH_EXTRA_ARCHS})
   list(GET tilefish_families -1 portable)
   foreach(row ${tilefish_families})
-    string(REGEX MATCH "(sm[0-9]+), (([0-9]+).*)" _ "${row}")
+    string(REGEX MATCH "(sm[0-9]+), (([0-9]+)[a-z]?)" _ "${row}")
     set(name ${CMAKE_MATCH_1})
     set(target ${CMAKE_MATCH_2})
     set(number ${CMAKE_MATCH_3})
-    if(source MATCHES "/${name}/" OR NOT source MATCHES "/sm[0-9]+/")
+    if(source MATCHES "/${name}/" OR NOT (source MATCHES "/sm[0-9]+/" OR row MATCHES "UNTRIED"))
       math(EXPR family_bits "${family_bits} + ${bit}")
       list(APPEND targets -gencode=arch=compute_${target},code=sm_${target})
       list(REMOVE_ITEM extra ${number})
@@ -52,6 +64,8 @@ function(tilefish_targets_of source)
         list(TRANSFORM extra PREPEND -gencode=arch=compute_${target},code=sm_)
         list(APPEND targets ${extra} -gencode=arch=compute_${target},code=compute_${target})
       endif()
+    elseif(row MATCHES "UNTRIED" AND NOT "/src/gemm/${name}/" MATCHES "${tilefish_left_out}")
+      list(APPEND extra ${number})
     endif()
     math(EXPR bit "2 * ${bit}")
   endforeach()
@@ -59,12 +73,12 @@ function(tilefish_targets_of source)
   set(targets ${targets} PARENT_SCOPE)
 endfunction()
 
-# Defines the tlf_image `tlf_image_<name>`. Further arguments go to nvcc.
-function(tilefish_image name source)
-  set(fatbin ${PROJECT_BINARY_DIR}/images/${name}.fatbin)
-  set(wrapper ${PROJECT_BINARY_DIR}/images/${name}.c)
+# Gives `library` the tlf_image `tlf_image_<name>`, by the `targets` and `family_bits` of the
+# caller. Further arguments go to nvcc.
+function(tilefish_embed library name source)
+  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/images/${name}.fatbin)
+  set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/images/${name}.c)
   set(contents ".byte 0")
-  tilefish_targets_of(${source})
   if(TILEFISH_HAS_CUDA)
     set(contents ".incbin \\\"${fatbin}\\\"")
     add_custom_command(
@@ -74,15 +88,21 @@ function(tilefish_image name source)
               -- ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++17 -O3 -Xptxas=-v
               ${targets} -I${PROJECT_SOURCE_DIR}/src
               -I${PROJECT_SOURCE_DIR}/include ${ARGN} -MD -MF ${fatbin}.d
-              ${PROJECT_SOURCE_DIR}/src/${source} -o ${fatbin}
-      DEPENDS ${PROJECT_SOURCE_DIR}/src/${source} ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
+              ${source} -o ${fatbin}
+      DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
       DEPFILE ${fatbin}.d
       COMMENT "Compiling kernels: ${name}"
       VERBATIM)
     set_source_files_properties(${wrapper} PROPERTIES OBJECT_DEPENDS ${fatbin})
   endif()
   configure_file(${PROJECT_SOURCE_DIR}/cmake/image.c.in ${wrapper} @ONLY)
-  target_sources(tilefish_objects PRIVATE ${wrapper})
+  target_sources(${library} PRIVATE ${wrapper})
+endfunction()
+
+# The same for Tilefish itself, from a source under src.
+function(tilefish_image name source)
+  tilefish_targets_of(${source})
+  tilefish_embed(tilefish_objects ${name} ${PROJECT_SOURCE_DIR}/src/${source} ${ARGN})
 endfunction()
 
 # One image per 16-bit type, `<name>_f16` and `<name>_bf16`, with TLF_ELEMENT set to it.

@@ -273,7 +273,8 @@ TLF_API tlf_status tlf_attention_merge(const tlf_attention_merge_args *args);
 
 /* What a code means. Each format has one scale for every `block` values along K. */
 typedef enum tlf_format {
-    TLF_FORMAT_NVFP4 = 0, /* e2m1 * an e4m3fn scale, in blocks of 16 */
+    TLF_FORMAT_NVFP4 = 0, /* e2m1 * an e4m3fn scale, in blocks of 16. A variant whose name ends in
+                             _fp4 takes no negative scale */
     TLF_FORMAT_MXFP4 = 1, /* e2m1 * 2^(scale - 127), in blocks of 32. A scale of 255 is NaN */
     TLF_FORMAT_INT4 = 2   /* (code - zero) * a 16-bit scale. Codes and zeros are 0 to 15 */
 } tlf_format;

@@ -23,7 +23,7 @@ static tlf_status resolve_cpu(tlf_call *call, const tlf_variants *on_gpu) {
 }
 
 static tlf_status check_family(const tlf_gpu *gpu, const tlf_variant *v) {
-    if (!v || tlf_family_runs(gpu->family, v->family))
+    if (!v || tlf_family_runs(gpu->family, gpu->by_name, v->family))
         return TLF_OK;
     int needed = tlf_families[v->family].lowest;
     return TLF_REFUSE("variant %s needs a GPU of compute capability %d.%d, with no TILEFISH_ARCH "
@@ -97,9 +97,10 @@ static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
     TLF_TRY(tlf_tuning_find(gpu, &key, variant));
     if (*variant) {
         tlf_choice tuned;
-        bool serves = tlf_parse_choice(variant, call->variants, NULL, &tuned) == TLF_OK &&
-                      tlf_family_runs(call->gpu->family, tuned.variant->family) &&
-                      steps->plan(call, tuned) == TLF_OK;
+        bool serves =
+            tlf_parse_choice(variant, call->variants, NULL, &tuned) == TLF_OK &&
+            tlf_family_runs(call->gpu->family, call->gpu->by_name, tuned.variant->family) &&
+            steps->plan(call, tuned) == TLF_OK;
         call->tuning = serves ? TLF_TUNED : TLF_TUNING_STALE;
     }
     return call->tuning == TLF_TUNED ? TLF_OK : steps->plan(call, request);

@@ -71,8 +71,9 @@ tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_device,
         filled.backend = TLF_CUDA;
         if (tlf_cuda_describe(cuda_device, &device) == TLF_OK && device.supported) {
             tlf_family_id family = TLF_PORTABLE;
-            TLF_TRY(tlf_choose_family(device.compute_capability, &family));
-            filled.available = tlf_family_runs(family, v->family);
+            uint64_t by_name = 0;
+            TLF_TRY(tlf_choose_family(device.compute_capability, &family, &by_name));
+            filled.available = tlf_family_runs(family, by_name, v->family);
         }
     }
     filled.name = v->name;

@@ -4,7 +4,8 @@
 
 enum { E8M0_ONE = 127 };
 
-static unsigned finite_e4m3(int64_t number) {
+static unsigned finite_e4m3(const Fp4Matrix *x, int64_t number) {
+    number = x->unsigned_scales ? number % E4M3_NAN : number;
     return (unsigned)(number % 254 < E4M3_NAN ? number % 254 : number % 254 + 1);
 }
 
@@ -25,7 +26,7 @@ static uint32_t drawn_scale(const Fp4Matrix *x, Fp4Data data, int i, Rng *rng) {
                                                                   : share / 8);
     if (x->is.format == TLF_FORMAT_MXFP4)
         return E8M0_ONE - (data == FP4_MODEL ? 3 : 1) - i % 4;
-    return data == FP4_WIDE    ? finite_e4m3(i)
+    return data == FP4_WIDE    ? finite_e4m3(x, i)
            : data == FP4_MODEL ? 0x08u + i % 32
                                : e4m3_encode(share);
 }
@@ -70,7 +71,7 @@ static double pattern_scale(const Fp4Matrix *x, int64_t row, int64_t block) {
     if (x->is.format == TLF_FORMAT_INT4)
         return wide_int4_scale(row + 37 * block);
     if (x->is.format == TLF_FORMAT_NVFP4)
-        return finite_e4m3(row + 37 * block);
+        return finite_e4m3(x, row + 37 * block);
     int64_t top = row % 255, below = (row + block / 4) % reaches[block % 4];
     return (double)max64(top - below, 0);
 }

@@ -52,7 +52,8 @@ typedef struct {
     int64_t layout; /* version 1 stands for the only prepack of a format other than NVFP4 */
     int64_t global, global_count;
     double global_value;
-    bool finds_globals; /* those on the device are an output */
+    bool unsigned_scales; /* NVFP4: whether to fill in none that is negative */
+    bool finds_globals;   /* those on the device are an output */
 
     Array *codes, *scales, *zeros; /* plain */
     Array *blocked, *packed, *globals;

@@ -43,6 +43,11 @@ static int a_dtype(const GemmParams *p) {
     return p->dtype == A_E4M3 ? TLF_E4M3 : p->dtype == A_NVFP4 ? TLF_F16 : listed_dtype(p->dtype);
 }
 
+/* FP4 tensor cores take no negative scale. Other cases give those to every decoder. */
+static bool suits_fp4_cores(const GemmParams *p) {
+    return p->dtype == A_NVFP4 && LAYOUT_OF(p) <= TLF_BLOCKED;
+}
+
 static const char *describe_operand(Job *job, int which, int64_t count, int64_t layout,
                                     double global_value) {
     const GemmParams *p = job->params;
@@ -56,7 +61,8 @@ static const char *describe_operand(Job *job, int which, int64_t count, int64_t 
                      .shift = p->shift,
                      .global = p->global,
                      .global_count = p->groups ? p->groups : count,
-                     .global_value = global_value};
+                     .global_value = global_value,
+                     .unsigned_scales = suits_fp4_cores(p)};
     return fp4_describe(job, x, ROLE_INPUT);
 }
 

@@ -107,7 +107,11 @@ void gemm_draw_choice(Text *variant, Rng *rng) {
         "--dtype bf16 --m " #m, ",tokens=" #tokens                                                 \
     }
 
+#define BOTH_BLOCKED(flags) flags " --dtype nvfp4 --layout blocked --a-layout blocked"
+
 const ListedCase gemm_swept[] = {
+    {BOTH_BLOCKED("--m 500 --k 1344"), ",tokens=128"},
+    {BOTH_BLOCKED("--m 187 --k 1344"), ",tokens=96"},
     WIDTH(16, 27),
     WIDTH(32, 59),
     WIDTH(48, 91),
@@ -155,6 +159,14 @@ const char *const gemm_fixed[] = {
     ALL_WEIGHTS("--group-rows 0,3,0,130 --n 136 --k 128 --global each --gated"),
     ALL_WEIGHTS("--m 21 --n 70 --k 160 --gated --activation clamped --bias bf16 --bias2 f32 --nan"),
     "--m 64 --n 254 --k 64 --data exact --dtype nvfp4",
+    "--m 9 --n 70 --k 160 --data wide --dtype nvfp4 --prepacked 2 --out-dtype f32",
+    /* FP4 tensor cores read these in place, or nearly. K goes round any ring twice. */
+    BOTH_BLOCKED("--m 256 --n 384 --k 2368 --gated"),
+    BOTH_BLOCKED("--m 120 --n 300 --k 576 --batch 2 --bias f32 --global each"),
+    BOTH_BLOCKED("--m 130 --n 129 --k 256 --out-dtype f32"),
+    BOTH_BLOCKED("--m 70 --n 136 --k 288 --gated"),
+    BOTH_BLOCKED("--m 300 --n 136 --k 320 --groups 5 --ends short --gated --global each"),
+    BOTH_BLOCKED("--m 3 --n 20 --k 0 --bias f32"),
     "--m 64 --n 254 --k 64 --data exact --dtype e4m3 --prepacked 2",
     "--m 40 --n 255 --k 48 --data exact --format int4 --block 0 --scale-dtype bf16 --prepacked 2",
     "--m 2000 --n 16 --k 32 --groups 1024 --ends random --prepacked 2",
@@ -180,6 +192,8 @@ const ListedCase gemm_tiny[] = {
     {"--m 5 --n 40 --k 256 --prepacked 2 --dtype e4m3 --a-scale", ""},
     {"--m 5 --n 40 --k 256 --prepacked 2 --format mxfp4", ""},
     {"--group-rows 0,3,18 --n 40 --k 256 --global each --dtype nvfp4", ""},
+    {BOTH_BLOCKED("--m 70 --n 72 --k 1344 --gated"), ""},
+    {"--m 20 --n 40 --k 48 --dtype nvfp4", ""},
     /* The last matrix starts on 32 bytes, or initcheck would look past its end: docs/stress.md. */
     {"--group-rows 0,3,5,13 --n 40 --k 48 --global each --shift 1 --pad 1 --layout prepacked", ""},
     {0},

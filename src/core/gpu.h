@@ -17,6 +17,7 @@ enum {
 typedef struct tlf_gpu {
     double memory_speed; /* as a multiple of TLF_FITTED_BYTES_PER_SECOND */
     int64_t l2_bytes;
+    uint64_t by_name; /* untried families, one bit each, whose variants run only if named */
     int ordinal;
     tlf_family_id family; /* that planners choose from */
     int compute_capability;

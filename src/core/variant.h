@@ -62,9 +62,10 @@ typedef struct tlf_variants {
 } tlf_variants;
 
 /* Defines tlf_OPERATOR_variants from each tlf_OPERATOR_FAMILY that is linked in. */
-#define TLF_DECLARE_FAMILY(name, target, lowest, highest, kib, cluster, early, fallback, op)       \
+#define TLF_DECLARE_FAMILY(name, target, lowest, highest, kib, cluster, early, tried, fallback,    \
+                           op)                                                                     \
     extern const tlf_##op##_family tlf_##op##_##name __attribute__((weak, visibility("hidden")));
-#define TLF_LIST_FAMILY(name, target, lowest, highest, kib, cluster, early, fallback, op)          \
+#define TLF_LIST_FAMILY(name, target, lowest, highest, kib, cluster, early, tried, fallback, op)   \
     &tlf_##op##_##name.table,
 #define TLF_DEFINE_VARIANTS(op, ...)                                                               \
     TLF_FAMILIES(TLF_DECLARE_FAMILY, op)                                                           \

@@ -91,7 +91,7 @@ static tlf_status open_device(int device) {
                      .memory_speed = speed > 0 ? speed : 1,
                      .l2_bytes = info.cache_bytes,
                      .clusters[1] = info.processors};
-    TLF_TRY(tlf_choose_family(info.compute_capability, &gpu->family));
+    TLF_TRY(tlf_choose_family(info.compute_capability, &gpu->family, &gpu->by_name));
     CUdevice handle = 0;
     TLF_TRY(find_device(device, &handle));
     TLF_TRY(tlf_driver_status(tlf_driver.device_attribute(

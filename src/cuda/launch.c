@@ -11,7 +11,8 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
 /* The family whose code a GPU runs. */
 static const tlf_family *family_of(const tlf_image *image, const tlf_gpu *gpu) {
-    tlf_family_id family = gpu->family;
+    uint64_t named = image->families & gpu->by_name;
+    tlf_family_id family = named ? (tlf_family_id)__builtin_ctzll(named) : gpu->family;
     while (!(image->families >> family & 1) && family != TLF_PORTABLE)
         family = tlf_families[family].fallback;
     return &tlf_families[family];

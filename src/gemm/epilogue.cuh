@@ -1,9 +1,10 @@
-// From a thread's sums to results: scales, bias and activation, in place. And the plainest store.
+// From a thread's sums to results: scales, bias and activation, in place. And the plain stores.
 //
 // sums[4j + 2h + c] belongs to token 8j + 2q + c, and to the thread's weight row h. Tokens are
 // finished in chunks of 16, and a set of chunks is a bit mask.
 #pragma once
 
+#include "cuda/fragment.cuh"
 #include "cuda/ptx/global.cuh"
 #include "cuda/ptx/number.cuh"
 #include "gemm/schedule.cuh"
@@ -85,6 +86,22 @@ DEVICE void finish_sums(const Params &p, uint32_t chunks, const RowTerms (&terms
             for (int i = 0; i < CHUNK_SUMS; i++)
                 s[i] = activate(p.gate, s[i]);
         });
+}
+
+// A lane stores the eight columns that its warp has for one token and half.
+template <int COUNT>
+DEVICE void store_pieces(const Params &p, const Tile &t, uint32_t chunks, int row,
+                         float (&sums)[COUNT]) {
+    int half = lane_index() % 2, token = lane_index() / 4 + lane_index() / 2 % 2 * 8;
+    int column = first_row(p, t, half) + row,
+        tokens = column < p.n && !(half && p.gated) ? t.tokens : 0;
+    uint16_t *to = (uint16_t *)p.out + t.l * p.out_batch_stride +
+                   (t.token + token) * p.out_row_stride + column;
+    for_chunks(chunks, sums, [&](int chunk, float *s) {
+        auto pair = [&](int i) { return pack_as(p.out_dtype, s[i], s[i + 1]); };
+        store_global128_if(chunk * CHUNK + token < tokens, to + chunk * CHUNK * p.out_row_stride,
+                           gather_columns({pair(0), pair(2), pair(4), pair(6)}));
+    });
 }
 
 // Element by element: for few tokens, for fp32, and for rows that are not aligned. The thread's

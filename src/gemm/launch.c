@@ -1,5 +1,6 @@
 /* From a planned GEMM to kernel parameters and launches. */
 #include "gemm/cost.h"
+#include "gemm/fp4/host.h"
 #include "gemm/plan.h"
 #include "quant/rows.h"
 
@@ -45,30 +46,26 @@ static void set_first_pass(const tlf_gemm_problem *problem, const tlf_gemm_plan 
     l->first_grid = (tlf_grid){(int)tlf_clamp(blocks, 1, most), threads, 1, 0};
 }
 
-static tlf_tensor codes_of(const tlf_packed *m) {
-    return (tlf_tensor){m->data,
-                        TLF_U8,
-                        3,
-                        {m->data_batch_stride ? m->batch : 1, m->rows, m->k / 2},
-                        {m->data_batch_stride, m->data_row_stride, 1}};
-}
-
 static bool scales_by_word(const tlf_packed *m) {
     return m->k % (4 * TLF_NVFP4_BLOCK) == 0 && (uintptr_t)m->scales % 4 == 0 &&
            m->scale_batch_stride % 4 == 0 && m->scale_row_stride % 4 == 0;
+}
+
+static void set_matrices(const tlf_gemm_problem *problem, const tlf_variant *v,
+                         tlf_gemm_params *p) {
+    p->a_nvfp4 = problem->a_nvfp4;
+    p->halves[0] = problem->b;
+    p->halves[1] = problem->gated ? problem->b2 : problem->b;
+    p->half_offset = problem->gated ? 0 : v->tile.columns / 2;
 }
 
 static tlf_status set_operands(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
                                const tlf_tensor *a, const tlf_cuda_scope *scope,
                                tlf_gemm_params *p) {
     const tlf_variant *v = plan->choice.variant;
-    p->a_nvfp4 = problem->a_nvfp4;
     p->a_batched = a->shape[0] > 1;
-    p->halves[0] = problem->b;
-    p->halves[1] = problem->gated ? problem->b2 : problem->b;
-    p->half_offset = problem->gated ? 0 : v->tile.columns / 2;
     p->unit_step_bytes = tlf_unit_offset(&problem->b, 0, TLF_UNIT_K);
-    tlf_tensor codes[] = {codes_of(&p->halves[0]), codes_of(&p->halves[1])};
+    tlf_tensor codes[] = {tlf_gemm_codes_of(&p->halves[0]), tlf_gemm_codes_of(&p->halves[1])};
     p->codes_aligned = problem->k && !tlf_prepacked(&problem->b) && tlf_rows_aligned(&codes[0]) &&
                        tlf_rows_aligned(&codes[1]);
     p->scales_by_word = scales_by_word(&p->halves[0]) && scales_by_word(&p->halves[1]);
@@ -137,6 +134,17 @@ static void set_epilogue(const tlf_gemm_problem *problem, tlf_gemm_params *p) {
     p->a_scale = vector_of(&problem->a_scale);
 }
 
+static tlf_status get_fp4_ready(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
+                                const tlf_cuda_scope *scope, void *workspace,
+                                tlf_gemm_launches *l) {
+    TLF_TRY(tlf_fp4_describe(problem, plan, scope, workspace, &l->fp4_params, &l->arrange_params));
+    if (plan->workspace_bytes) {
+        l->first_kernel = tlf_fp4_first_pass(&l->arrange_params, scope->gpu, &l->first_grid);
+        TLF_TRY(tlf_cuda_prepare(scope, l->first_kernel, l->first_grid));
+    }
+    return tlf_cuda_prepare(scope, l->kernel, l->grid);
+}
+
 tlf_status tlf_gemm_get_ready(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
                               const tlf_cuda_scope *scope, void *workspace, tlf_gemm_launches *l) {
     const tlf_variant *v = plan->choice.variant;
@@ -144,11 +152,14 @@ tlf_status tlf_gemm_get_ready(const tlf_gemm_problem *problem, const tlf_gemm_pl
     l->params = (tlf_gemm_params){0};
     set_schedule(problem, plan, workspace, &l->params);
     set_epilogue(problem, &l->params);
-    TLF_TRY(set_operands(problem, plan, &a, scope, &l->params));
+    set_matrices(problem, v, &l->params);
     l->kernel = tlf_kernel_for(v, plan->dtype);
     l->grid =
         (tlf_grid){plan->blocks, v->threads, tlf_gemm_cluster(plan->choice), plan->shared_bytes};
     l->first_kernel = NULL;
+    if (tlf_gemm_in_fp4(v))
+        return get_fp4_ready(problem, plan, scope, workspace, l);
+    TLF_TRY(set_operands(problem, plan, &a, scope, &l->params));
     if (plan->workspace_bytes) {
         set_first_pass(problem, plan, &a, workspace, scope->gpu->sms, l);
         TLF_TRY(tlf_cuda_prepare(scope, l->first_kernel, l->first_grid));

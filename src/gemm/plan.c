@@ -2,6 +2,7 @@
 #include "gemm/plan.h"
 
 #include "gemm/cost.h"
+#include "gemm/fp4/host.h"
 
 enum { DEFAULT_BAND = 16, LINE_BYTES = 128 };
 
@@ -33,7 +34,7 @@ static tlf_gemm_shape shape_of(const tlf_gemm_problem *p, int32_t dtype, bool fr
     bool prepacked = tlf_prepacked(&p->b);
     bool ready =
         dtype == TLF_E4M3 ? p->interleaved : p->a.dtype == dtype && tlf_rows_aligned(&p->a);
-    bool staged = p->k && !(prepacked && ready);
+    bool staged = p->k && dtype != TLF_GEMM_CODES && !(prepacked && ready);
     return (tlf_gemm_shape){p->batch,
                             p->m,
                             p->n,
@@ -69,6 +70,14 @@ static tlf_status find_way(const tlf_gemm_problem *p, const tlf_call *call, tlf_
 
 static tlf_status pick(const tlf_gemm_problem *p, const tlf_call *call, tlf_choice request,
                        way *best) {
+    if (request.variant ? tlf_gemm_in_fp4(request.variant) : !tlf_present(&p->a)) {
+        if (tlf_present(&p->a))
+            return TLF_REFUSE("variant %s multiplies 4-bit values; expected an NVFP4 a",
+                              request.variant->name);
+        TLF_TRY(find_way(p, call, request, TLF_GEMM_CODES, best));
+        if (request.variant || best->search.best.variant)
+            return TLF_OK;
+    }
     bool named_fp8 = request.variant && tlf_gemm_in_fp8(request.variant);
     bool may_round = p->precision == TLF_FP8 && tlf_present(&p->a);
     if (named_fp8 && !may_round)
@@ -115,7 +124,10 @@ tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *p, const tlf_call *call, tl
     if (!plan->choice.band)
         plan->choice.band = DEFAULT_BAND;
     tlf_gemm_family_of(v)->lay_out(&w.shape, call->gpu, plan);
-    lay_out_workspace(p, plan);
+    if (tlf_gemm_in_fp4(v))
+        plan->workspace_bytes = tlf_fp4_workspace_bytes(p, plan);
+    else
+        lay_out_workspace(p, plan);
     return tlf_check_extent("the number of GEMM tiles",
                             tlf_gemm_blocks(&w.shape, plan->choice, plan->tokens));
 }

@@ -2,6 +2,7 @@
 #ifndef TLF_GEMM_PLAN_H
 #define TLF_GEMM_PLAN_H
 
+#include "gemm/fp4/params.h"
 #include "gemm/variants.h"
 
 /* Pure: it reads only shapes, alignments and the call's GPU. An empty problem gets a plan too. */
@@ -10,8 +11,14 @@ tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *problem, const tlf_call *ca
 
 /* A GEMM's kernels, loaded and ready to start. */
 typedef struct tlf_gemm_launches {
-    tlf_gemm_params params;
-    tlf_stage_params first_params;
+    union {
+        tlf_gemm_params params;
+        tlf_fp4_params fp4_params; /* begins with the other */
+    };
+    union {
+        tlf_stage_params first_params;
+        tlf_arrange_params arrange_params;
+    };
     tlf_kernel *kernel, *first_kernel; /* the second may be NULL */
     tlf_grid grid, first_grid;
 } tlf_gemm_launches;

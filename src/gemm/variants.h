@@ -26,6 +26,9 @@ enum {
 
 #define TLF_READS(kind) (1u << TLF_GEMM_BIT_##kind)
 
+/* The type of tokens that stay NVFP4, for FP4 tensor cores. */
+enum { TLF_GEMM_CODES = TLF_U8 };
+
 extern const tlf_variants tlf_gemm_variants;
 
 /* All that a pick depends on. */
@@ -75,9 +78,21 @@ static inline bool tlf_gemm_in_fp8(const tlf_variant *v) {
     return v->types == TLF_TYPE(TLF_E4M3);
 }
 
+static inline bool tlf_gemm_in_fp4(const tlf_variant *v) {
+    return v->types == TLF_TYPE(TLF_GEMM_CODES);
+}
+
 /* The columns of out in a tile. */
 static inline int tlf_gemm_tile_columns(const tlf_variant *v, bool gated) {
     return v->tile.columns >> gated;
+}
+
+static inline tlf_tensor tlf_gemm_codes_of(const tlf_packed *m) {
+    return (tlf_tensor){m->data,
+                        TLF_U8,
+                        3,
+                        {m->data_batch_stride ? m->batch : 1, m->rows, m->k / 2},
+                        {m->data_batch_stride, m->data_row_stride, 1}};
 }
 
 static inline bool tlf_gemm_stores_lines(const tlf_gemm_problem *p) {

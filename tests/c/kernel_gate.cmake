@@ -36,6 +36,8 @@ expect("${clean}${spills_8}${clean}" 0 "spills_8")
 expect("${spills_100}" 0 "spills_100")
 set(entry "${info} Compiling entry function 'kernel' for")
 expect("${entry} 'sm_120'\n${spills_8}${entry} 'sm_80'\n${clean}" 0 "")
+expect("${entry} 'sm_100f'\n${spills_8}" 0 "spills_8")
+expect("${entry} 'sm_120f'\n${spills_8}" 0 "spills_8")
 expect("${entry} 'sm_89'\n${clean}${entry} 'sm_80'\n${spills_8}" 0 "spills_8")
 expect("${info} (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized \
 in the function 'slow'\n${clean}" 0 "serialized")

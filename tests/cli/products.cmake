@@ -1,11 +1,11 @@
 # GEMMs and layers of experts over the pretend GPU, which rounds as a real one may.
 include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
 
-# Ten widths are swept in both types for a variant that has the choice, on top of the edge cases.
+# A variant that has the choice gets ten widths in both types and two in NVFP4, beside the edge cases.
 set(few "--cases 1 --large 0 --timeout 600")
 expect("check gemm --variant auto;cpu_generic ${few} --json" 0)
 string(JSON edges GET "${out}" results 0 edge_cases)
-math(EXPR edges "${edges} + 20")
+math(EXPR edges "${edges} + 22")
 expect_json(${edges} results 1 edge_cases)
 expect_fault(one-width "check gemm --variant cpu_generic ${few}" 1 "--variant cpu_generic,tokens=224")
 expect_fault(no-widths "check gemm --variant cpu_generic ${few}" 1 "refused a choice"

@@ -12,9 +12,13 @@ DEVICE void prefetch_map(const tlf_tensor_map &map) {
 // How long L2 should keep what is copied. These are the policies that createpolicy makes.
 enum class Keep : uint64_t { NORMAL = 0x1000000000000000, BRIEFLY = 0x12f0000000000000 };
 
-#define TLF_TMA(dims)                                                                              \
-    "cp.async.bulk.tensor." dims                                                                   \
-    ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+// For sm_120, a copy that may reach another block becomes a call into the driver.
+#if __CUDA_ARCH__ >= 1200
+#define TLF_TO_SHARED ".shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+#else
+#define TLF_TO_SHARED ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+#endif
+#define TLF_TMA(dims) "cp.async.bulk.tensor." dims TLF_TO_SHARED
 
 DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y, int z,
                      Keep keep = Keep::NORMAL) {
@@ -49,9 +53,8 @@ DEVICE void prefetch_box(const tlf_tensor_map &map, int x, int y, int z, int w) 
 // Both addresses and the size are multiples of 16.
 DEVICE void copy_bytes(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier,
                        Keep keep = Keep::NORMAL) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(barrier), "l"((uint64_t)keep)
+    asm volatile("cp.async.bulk" TLF_TO_SHARED " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from),
+                 "r"(bytes), "r"(barrier), "l"((uint64_t)keep)
                  : "memory");
 }
 

@@ -5,7 +5,8 @@
 
 #define DEVICE __device__ __forceinline__
 
-// Whether this is sm_90a code. Portable code keeps to the instructions of sm_80.
+// Whether this code has the instructions that Hopper brought and Blackwell kept. Portable code
+// keeps to those of sm_80, whichever GPU it is assembled for.
 #define TLF_HOPPER (__CUDA_ARCH__ >= 900)
 
 // Defines the kernel `name` from a class with THREADS, BLOCKS_PER_SM and run(params).

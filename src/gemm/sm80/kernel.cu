@@ -11,7 +11,6 @@
 // deeper than the tokens', as they come from further away. A token's step is 256 bytes, in pieces
 // of 16 whose index is XORed with token % 8.
 #include "core/family.h"
-#include "cuda/fragment.cuh"
 #include "cuda/ptx/async.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/matrix.cuh"
@@ -295,22 +294,6 @@ struct Gemm {
                 total[i] += got.x, total[i + 1] += got.y;
                 total[i + 2] += got.z, total[i + 3] += got.w;
             }
-    }
-
-    // A lane stores the eight columns that its warp has for one token and half.
-    static DEVICE void store_pieces(const Params &p, const Tile &t, uint32_t chunks, int row,
-                                    float (&sums)[COUNT]) {
-        int half = lane_index() % 2, token = lane_index() / 4 + lane_index() / 2 % 2 * 8;
-        int column = first_row(p, t, half) + row,
-            tokens = column < p.n && !(half && p.gated) ? t.tokens : 0;
-        uint16_t *to = (uint16_t *)p.out + t.l * p.out_batch_stride +
-                       (t.token + token) * p.out_row_stride + column;
-        for_chunks(chunks, sums, [&](int chunk, float *s) {
-            auto pair = [&](int i) { return pack_as(p.out_dtype, s[i], s[i + 1]); };
-            store_global128_if(chunk * CHUNK + token < tokens,
-                               to + chunk * CHUNK * p.out_row_stride,
-                               gather_columns({pair(0), pair(2), pair(4), pair(6)}));
-        });
     }
 
     static DEVICE void finish(const Params &p, const Tile &t, int warp, const Sums &sums) {

@@ -67,6 +67,11 @@ static void try_variant(tlf_operator op, const char *name, int trials) {
     }
 }
 
+/* test_blackwell.c launches these. */
+static bool is_for_blackwell(const char *name) {
+    return strstr(name, "_fp4") != NULL;
+}
+
 static void multiply_staged_plans(void) {
     call create = create_call(TLF_F16, 32, 32, 16, 16, 0);
     SUCCEEDS(run(&create));
@@ -95,7 +100,7 @@ DRIVER_TEST(every_variant_launches_and_no_kernel_is_left_over) {
         for (int i = 0; i < tlf_variant_count(op); i++) {
             tlf_variant_info v = {.struct_size = sizeof v};
             SUCCEEDS(tlf_variant_get(op, i, 0, &v));
-            if (v.backend != TLF_CUDA)
+            if (v.backend != TLF_CUDA || is_for_blackwell(v.name))
                 continue;
             CHECK(v.available);
             try_variant(op, v.name, TRIALS);
@@ -119,7 +124,7 @@ static bool run_portable_kernels(const void *argument) {
         for (int i = 0; i < tlf_variant_count(op); i++) {
             tlf_variant_info v = {.struct_size = sizeof v};
             SUCCEEDS(tlf_variant_get(op, i, 0, &v));
-            if (v.backend != TLF_CUDA)
+            if (v.backend != TLF_CUDA || is_for_blackwell(v.name))
                 continue;
             CHECK(v.available == !strncmp(v.name, "sm80_", 5));
             if (v.available) {
@@ -133,7 +138,7 @@ static bool run_portable_kernels(const void *argument) {
     return fake.early_launches == 0;
 }
 
-TEST(other_gpus_launch_the_portable_variants_only) {
+TEST(other_gpus_launch_the_portable_variants_and_not_hoppers) {
     const int capabilities[] = {80, 89, 90, 100, 120};
     for (int i = 0; i < TLF_COUNT(capabilities); i++)
         CHECK(in_new_process(run_portable_kernels, &capabilities[i]));
@@ -206,6 +211,7 @@ DRIVER_TEST(calls_stay_in_the_callers_green_context) {
 
 RUN(CASE(calls_stay_in_the_callers_green_context),
     CASE(every_variant_launches_and_no_kernel_is_left_over), CASE(the_librarys_own_choice_launches),
-    CASE(other_gpus_launch_the_portable_variants_only), CASE(a_first_call_can_be_captured),
+    CASE(other_gpus_launch_the_portable_variants_and_not_hoppers),
+    CASE(a_first_call_can_be_captured),
     CASE(a_capture_refuses_a_new_plan_and_survives_a_destroyed_one),
     CASE(calls_run_on_their_device_and_leave_the_callers_current))

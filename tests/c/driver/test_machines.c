@@ -72,7 +72,7 @@ DRIVER_TEST(a_bad_arch_in_the_environment) {
     call good = sample_call(ATTENTION);
     tlf_variant_info v = {.struct_size = sizeof v};
     setenv("TILEFISH_ARCH", "80", 1);
-    INVALID("TILEFISH_ARCH is \"80\"; expected sm90, sm80", (void)0);
+    INVALID("TILEFISH_ARCH is \"80\"; expected sm90, sm100, sm120, sm80", (void)0);
     FAILS(tlf_variant_get(TLF_OP_ATTENTION, tlf_variant_count(TLF_OP_ATTENTION) - 1, 0, &v),
           TLF_INVALID_ARGUMENT, "TILEFISH_ARCH");
     setenv("TILEFISH_ARCH", "sm90", 1);

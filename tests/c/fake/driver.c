@@ -60,7 +60,7 @@ int fake_current_device(void) {
 
 int fake_block_shared_bytes(int device) {
     int capability = fake.compute_capability[device];
-    if (capability == 90 || capability == 100)
+    if (capability == 90 || capability / 10 == 10)
         return MAX_SHARED_BYTES;
     return (capability == 80 ? 163 : 99) << 10;
 }

@@ -62,21 +62,23 @@ CUresult fake_read_fatbin(const uint8_t *fatbin, struct CUlib_st *library) {
     REQUIRE(CUDA_ERROR_INVALID_IMAGE,
             (uintptr_t)fatbin % 8 == 0 && number_at(fatbin, 4) == FATBIN_MAGIC);
     const uint8_t *at = fatbin + number_at(fatbin + 6, 2), *end = at + number_at(fatbin + 8, 8);
-    const uint8_t *elf = NULL; /* the one for sm_90a, or else for sm_80 */
+    const uint8_t *elf = NULL; /* the one for sm_90a, or else for sm_80, or else the first */
+    unsigned reserved = 0;
     for (; at < end; at += number_at(at + 4, 4) + number_at(at + 8, 8)) {
         int capability = (int)number_at(at + 28, 4);
         bool hopper = capability == 90 && number_at(at + 40, 8) & ARCH_SPECIFIC;
         library->has_ptx |= number_at(at, 2) == ENTRY_PTX && capability == 80;
         if (number_at(at, 2) != ENTRY_ELF)
             continue;
-        if (hopper || (capability == 80 && !elf))
+        if (hopper || (capability == 80 && !library->hopper) || !elf) {
             elf = at + number_at(at + 4, 4);
+            reserved = capability >= 90 ? RESERVED_SHARED_BYTES : 0;
+        }
         library->hopper |= hopper;
         VALUE(library->code_count < (int)(sizeof library->codes / sizeof *library->codes));
         if (!hopper)
             library->codes[library->code_count++] = capability;
     }
-    return elf ? read_elf(elf, library->hopper ? RESERVED_SHARED_BYTES : 0, library)
-               : fake_break(CUDA_ERROR_NO_BINARY_FOR_GPU,
-                            "the fatbin has code for sm_80 or sm_90a");
+    return elf ? read_elf(elf, reserved, library)
+               : fake_break(CUDA_ERROR_NO_BINARY_FOR_GPU, "the fatbin has machine code");
 }

@@ -40,7 +40,7 @@ static unseen gpu_variants(tlf_operator op) {
         tlf_variant_info v = {.struct_size = sizeof v};
         SUCCEEDS(tlf_variant_get(op, i, 0, &v));
         CHECK(u.count < MAX_VARIANTS);
-        if (v.backend == TLF_CUDA)
+        if (v.backend == TLF_CUDA && v.available)
             u.names[u.count++] = v.name;
     }
     CHECK(u.count > 0);

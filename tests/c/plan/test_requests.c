@@ -100,7 +100,7 @@ static call either_call(bool experts, weights kind, tlf_precision precision) {
 
 TEST(gemm_variants_alone_and_in_a_layer_of_experts) {
     EACH_VARIANT(v, tlf_gemm_variants) {
-        for (int trial = 0; trial < 2 * WEIGHT_KINDS; trial++) {
+        for (int trial = 0; trial < 2 * WEIGHT_KINDS && !tlf_gemm_in_fp4(v); trial++) {
             use_gpu();
             weights kind = (weights)(trial / 2);
             call c = either_call(trial % 2, kind, TLF_FP8);

@@ -1,0 +1,1 @@
+tilefish_image(gemm_arrange gemm/fp4/arrange.cu)

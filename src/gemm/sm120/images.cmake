@@ -1,0 +1,1 @@
+tilefish_image(gemm_sm120 gemm/sm120/kernel.cu)
