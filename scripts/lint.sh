@@ -20,7 +20,7 @@ format_c() { sources '.*\.(c|h|cu|cuh)' | xargs clang-format --dry-run --Werror;
 tidy_c() {
     local skip='^$'
     if ! grep -q 'src/cuda/driver\.c' "$build/compile_commands.json"; then
-        skip='^src/cuda/(driver|device|launch|memory)\.c$|^tests/c/(fake|driver)/'
+        skip='^src/cuda/(driver|device|launch|memory)\.c$|^tests/(c/fake|c/driver|model)/'
         echo "No CUDA toolkit: skipping the files that include cuda.h." >&2
     fi
     # A file that this build leaves out takes its flags from a neighbour. Each gets a process of its

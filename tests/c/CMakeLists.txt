@@ -21,6 +21,8 @@ else()
   skipped_test(cli_check_cuda "this build has no GPU kernels")
 endif()
 
+add_subdirectory(../model ${PROJECT_BINARY_DIR}/tests/model)
+
 find_library(CMOCKA_LIBRARY cmocka)
 find_path(CMOCKA_INCLUDE cmocka.h)
 if(NOT CMOCKA_LIBRARY OR NOT CMOCKA_INCLUDE)

@@ -1,0 +1,17 @@
+/* Written by tests/model/cute_values.cpp. A table is given by its digest. */
+#define CUTE_CODES_DESCRIPTOR 0x4000404000010000U
+#define CUTE_SCALES_DESCRIPTOR 0x400800000000U
+#define CUTE_PRODUCT_16 0x8040480U
+#define CUTE_PRODUCT_128 0x8200480U
+#define CUTE_CODE_BYTES 0x8af9a56d6d3bb117U
+#define CUTE_SCALE_BYTES 0x595e624f11dfda8dU
+#define CUTE_A_SCALE_CELLS 0xccb21b578b50a44bU
+#define CUTE_B_SCALE_CELLS 0xccb21b578b50a44bU
+#define CUTE_LOADED_CELLS 0xfaff56d82d6bddcfU
+#define CUTE_MMA_A 0x7e1b09d2424b5a14U
+#define CUTE_MMA_B 0x3c69b53ebed0921cU
+#define CUTE_MMA_SUMS 0xce0cf259faccfcf7U
+#define CUTE_MMA_A_SCALE_ROWS 0x66fd05196bfaf51U
+#define CUTE_MMA_B_SCALE_ROWS 0x56e3eb2a8d62db0U
+#define CUTE_E2M1 0xc946bc52392403c4U
+#define CUTE_UE4M3 0xd0c10dccf3afe3cU
