@@ -46,6 +46,7 @@ endif()
 # it comes from the one PTX, as the driver's own would.
 function(tilefish_targets_of source)
   set(targets)
+  set(extra_targets)
   set(family_bits 0)
   set(bit 1)
   set(extra ${TILEFISH_EXTRA_ARCHS})
@@ -61,8 +62,9 @@ function(tilefish_targets_of source)
       list(REMOVE_ITEM extra ${number})
       if(row STREQUAL portable)
         list(REMOVE_DUPLICATES extra)
-        list(TRANSFORM extra PREPEND -gencode=arch=compute_${target},code=sm_)
-        list(APPEND targets ${extra} -gencode=arch=compute_${target},code=compute_${target})
+        list(TRANSFORM extra PREPEND -gencode=arch=compute_${target},code=sm_
+             OUTPUT_VARIABLE extra_targets)
+        list(APPEND targets -gencode=arch=compute_${target},code=compute_${target})
       endif()
     elseif(row MATCHES "UNTRIED" AND NOT "/src/gemm/${name}/" MATCHES "${tilefish_left_out}")
       list(APPEND extra ${number})
@@ -71,29 +73,48 @@ function(tilefish_targets_of source)
   endforeach()
   set(family_bits ${family_bits} PARENT_SCOPE)
   set(targets ${targets} PARENT_SCOPE)
+  set(extra_targets ${extra_targets} PARENT_SCOPE)
 endfunction()
 
-# Gives `library` the tlf_image `tlf_image_<name>`, by the `targets` and `family_bits` of the
-# caller. Further arguments go to nvcc.
+# Further arguments go to nvcc.
+function(tilefish_fatbin fatbin source)
+  cmake_path(GET fatbin STEM name)
+  add_custom_command(
+    OUTPUT ${fatbin}
+    COMMAND ${CMAKE_COMMAND} -DFATBIN=${fatbin} -DLENIENT=${tilefish_lenient}
+            -P ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
+            -- ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++17 -O3 -Xptxas=-v
+            -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include ${ARGN}
+            -MD -MF ${fatbin}.d ${source} -o ${fatbin}
+    DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
+    DEPFILE ${fatbin}.d
+    COMMENT "Compiling kernels: ${name}"
+    VERBATIM)
+endfunction()
+
+# Gives `library` the tlf_image `tlf_image_<name>`, by what tilefish_targets_of() set in the caller.
+# Further arguments go to nvcc.
+#
+# Code for the extra targets is compressed, to keep the library small. The rest stays readable for
+# tests and benchmarks. nvcc compresses all or nothing, so the image joins the entries of two fatbins.
 function(tilefish_embed library name source)
-  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/images/${name}.fatbin)
-  set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/images/${name}.c)
+  set(stem ${CMAKE_CURRENT_BINARY_DIR}/images/${name})
+  set(wrapper ${stem}.c)
   set(contents ".byte 0")
   if(TILEFISH_HAS_CUDA)
-    set(contents ".incbin \\\"${fatbin}\\\"")
-    add_custom_command(
-      OUTPUT ${fatbin}
-      COMMAND ${CMAKE_COMMAND} -DFATBIN=${fatbin} -DLENIENT=${tilefish_lenient}
-              -P ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
-              -- ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++17 -O3 -Xptxas=-v
-              ${targets} -I${PROJECT_SOURCE_DIR}/src
-              -I${PROJECT_SOURCE_DIR}/include ${ARGN} -MD -MF ${fatbin}.d
-              ${source} -o ${fatbin}
-      DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/CompileKernels.cmake
-      DEPFILE ${fatbin}.d
-      COMMENT "Compiling kernels: ${name}"
-      VERBATIM)
-    set_source_files_properties(${wrapper} PROPERTIES OBJECT_DEPENDS ${fatbin})
+    set(fatbins ${stem}.fatbin)
+    tilefish_fatbin(${stem}.fatbin ${source} ${targets} ${ARGN})
+    if(extra_targets)
+      list(APPEND fatbins ${stem}_extra.fatbin)
+      tilefish_fatbin(${stem}_extra.fatbin ${source} ${extra_targets} -Xfatbin=-compress-all ${ARGN})
+    endif()
+    # A fatbin's header has 16 bytes, and ends in the size of its entries.
+    set(contents ".incbin \\\"${stem}.fatbin\\\", 0, 8; .quad 2f - 1f; 1:")
+    foreach(fatbin ${fatbins})
+      string(APPEND contents " .incbin \\\"${fatbin}\\\", 16;")
+    endforeach()
+    string(APPEND contents " 2:")
+    set_source_files_properties(${wrapper} PROPERTIES OBJECT_DEPENDS "${fatbins}")
   endif()
   configure_file(${PROJECT_SOURCE_DIR}/cmake/image.c.in ${wrapper} @ONLY)
   target_sources(${library} PRIVATE ${wrapper})
