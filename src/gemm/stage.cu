@@ -43,11 +43,8 @@ DEVICE uint64_t load_bytes(const tlf_stage_params &p, tlf_cell cell, int k) {
 }
 
 DEVICE uint4 widen_eight(uint64_t bytes, int dtype) {
-    auto pair = [&](int i) {
-        uint32_t two = e4m3_pair_to_f16(bytes >> 16 * i);
-        return pack_as(dtype, f16::widen(two), f16::widen(two >> 16));
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
+    uint2 halves = {(uint32_t)bytes, (uint32_t)(bytes >> 32)};
+    return TLF_BY_16_BIT_TYPE(dtype, widen_bytes<f16>(halves), widen_bytes<bf16>(halves));
 }
 
 DEVICE uint4 interleaved_eight(const tlf_stage_params &p, tlf_cell cell, int k) {

@@ -43,6 +43,27 @@ struct Mail : Ring<1> {
     }
 };
 
+// One half of a block's P V. There is room for few stages, so it lets go of this one at once.
+template <class T, class S>
+DEVICE void multiply_half(const Params &p, Ring<S::STAGES> &ring, int half,
+                          float (&o)[S::V_DIM / 4], uint32_t (&weights)[S::KEYS / 4],
+                          bool accumulate) {
+    ring.wait_full();
+    if (S::gathers(p))
+        fence_async_proxy();
+    pin(o), pin(weights);
+    wgmma_fence();
+    multiply_values<T, S>(o, weights,
+                          shared_base() + S::V_AT + ring.stage * S::V_BYTES +
+                              half * S::V_DIM / 128 * S::KV_STRIP,
+                          accumulate);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(o), pin(weights);
+    ring.release();
+    ring.advance();
+}
+
 // The leader has seen the first tile, and sees each other one before it mails the last one's end.
 template <class T, class S>
 DEVICE void follow(const Params &p, int row) {
@@ -57,22 +78,10 @@ DEVICE void follow(const Params &p, int row) {
         if constexpr (S::WIDENS)
             softmax.set(p, scales_of(p, S::published(tile)));
 #pragma unroll 1
-        for (int block = 0; block < blocks; block++, v_ring.advance()) {
+        for (int block = 0; block < blocks; block++) {
             float4 state = mail.read(weights);
             softmax.adopt(p, {state.x, state.y}, {state.z, state.w}, o, block == 0);
-            v_ring.wait_full();
-            if (S::gathers(p))
-                fence_async_proxy();
-            pin(o), pin(weights);
-            wgmma_fence();
-            multiply_values<T, S>(o, weights,
-                                  shared_base() + S::V_AT + v_ring.stage * S::V_BYTES +
-                                      HALF / 64 * S::KV_STRIP,
-                                  block);
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin(o), pin(weights);
-            v_ring.release();
+            multiply_half<T, S>(p, v_ring, 1, o, weights, block);
         }
         store_tile<T, true>(p, S::published(tile), row, softmax, o, HALF);
     }

@@ -91,28 +91,14 @@ struct Attention {
             return left >= 0;
         }
 
-        // A wide kernel has room for few stages. So it lets go of one before it waits for the next.
-        DEVICE void finish_block(bool accumulate) {
-            mail.send(weights, softmax);
-            v_ring.wait_full();
-            if (!S::LATENT && S::gathers(p))
-                fence_async_proxy();
-            pin(o), pin(weights);
-            wgmma_fence();
-            multiply_values<T, S>(o, weights, shared_base() + S::V_AT + v_ring.stage * S::V_BYTES,
-                                  accumulate);
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin(o), pin(weights);
-            v_ring.release();
-            v_ring.advance();
-        }
-
         // The last block's P V and the next one's Q K^T. The first step has only the one, and the
         // last only the other. Returns the next block, which it looks up while they run.
         DEVICE int multiply(bool output, bool accumulate, bool scores) {
-            if (S::WIDE && output) {
-                finish_block(accumulate);
+            if constexpr (S::WIDE) {
+                if (output) {
+                    mail.send(weights, softmax);
+                    multiply_half<T, S>(p, v_ring, 0, o, weights, accumulate);
+                }
                 output = false;
             }
             if (output)
@@ -248,6 +234,7 @@ struct Attention {
             meet(p);
             load_tiles<T, S>(p, warp);
         } else {
+            warm_params<offsetof(Params, batch), 4 * GROUPS>(p, warp - 4);
             if (MOVES_REGISTERS)
                 grow_registers<CONSUMER_REGISTERS>();
             meet(p);

@@ -50,17 +50,19 @@ struct TileReader : Ring<1> {
 
     DEVICE TileReader() : Ring<1>(shared_base() + S::TILE_RING_AT) {}
 
-    // Before the first tile it waits for the kernel ahead. Until then `prefetch` may have L2 fetch
-    // that tile's data: L2 stays coherent if the data changes.
+    // A plain kernel's first tile may come before the kernel ahead has ended. `prefetch` may then
+    // have L2 fetch its data: L2 stays coherent if the data changes. Loaders wait just before they
+    // copy.
     template <class Prefetch>
     DEVICE bool next(const Params &p, Tile &t, Prefetch prefetch) {
         wait_full();
         t = S::published(count);
         advance();
         if (count++ == 0) {
-            if (!S::GENERAL && p.prefetches && t.blocks && elect_one())
+            if (S::GENERAL)
+                wait_for_prior_grid();
+            else if (p.prefetches && t.blocks && elect_one())
                 prefetch();
-            wait_for_prior_grid();
         }
         return t.blocks;
     }
@@ -100,6 +102,8 @@ struct QueryLoader {
         if (S::Q_STAGES == 1 && !first && elect_one())
             prefetch();
         ring.wait_empty();
+        if (!S::GENERAL)
+            wait_for_prior_grid();
         if (elect_one()) {
             barrier_expect(ring.full(), p.pack.value * p.tile_queries.value * S::K_STRIPS * 128);
             load_strips<S::K_STRIPS, COLUMNS>(shared_base() + ring.stage * S::Q_BYTES, S::Q_STRIP,
@@ -185,6 +189,8 @@ struct KeyLoader {
     DEVICE void load_rows(int key) const {
         auto at = Source::in_rows(p, t, key);
         ring.wait_empty();
+        if (!S::GENERAL)
+            wait_for_prior_grid();
         if (elect_one()) {
             barrier_expect(ring.full(), BYTES);
             load_strips<STRIPS>(stage(), S::KV_STRIP, map(), ring.full(), head(), at.row, at.outer,

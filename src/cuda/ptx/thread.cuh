@@ -91,3 +91,16 @@ DEVICE void release_next_grid() {
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+// Each launch's params are new to the constant caches, where a first use waits for L2. So WARPS
+// idle warps read every line from byte FIRST on, ahead of the code that is in a hurry.
+template <int FIRST, int WARPS, class Params>
+DEVICE void warm_params(const Params &p, int warp) {
+    constexpr int LINE = 64, LAST = sizeof p - 4;
+    uint32_t all = 0;
+#pragma unroll
+    for (int at = FIRST; at < LAST + LINE; at += WARPS * LINE)
+        all ^= ((const uint32_t *)&p)[min(at + warp * LINE, LAST) / 4];
+    if (all == 0x9e3779b9) // any use will do
+        __nanosleep(0);
+}

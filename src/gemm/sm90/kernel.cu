@@ -172,6 +172,7 @@ struct Gemm {
     static DEVICE void run(const Params &p) {
         int warp = warp_index();
         if (warp >= 4) {
+            warm_params<offsetof(Params, ends), WARPS>(p, warp - 4);
             set_up_consumer(p, warp - 4);
             grow_registers<CONSUMER_REGISTERS>();
             S::meet(p);
