@@ -23,12 +23,18 @@ def problem(peers, device):
 def hang(variant):
     time.sleep(600)
 
+def slow_reference(device):
+    made = problem({}, device)
+    made.own_checks = {"tilefish": Check(lambda out: time.sleep(4) or 0, 0)}
+    return made
+
 def rows(options):
     for name in ("a", "b", "c"):
         yield Row(f"fine {name}", ("fine",), partial(problem, {}))
     yield Row("no inputs", (), lambda device: 1 / 0)
     yield Row("dies", (), partial(problem, {"mortal": lambda: os._exit(7)}))
     yield Row("hangs", (), lambda device: Problem({"tilefish": hang}, {}, None, 1, 1))
+    yield Row("slow reference", (), slow_reference)
     yield Row("last", (), partial(problem, {}))
 """
 PROGRAM = """
@@ -63,8 +69,17 @@ def test_a_run_outlives_an_error_a_crash_and_a_hang(peers):
         {"mortal": "crashed: the process ended with status 7"},
         {OURS: "crashed: it took over 3 s"},
         None,
+        None,
     ]
     assert run["rows"][1]["us"].keys() == run["rows"][3]["us"].keys() == {OURS, "steady"}
+
+
+def test_a_run_that_stops_keeps_its_rows_and_the_cause(peers):
+    done, run = peers("--restarts", "0", "--match", "fine a|dies|last")
+    assert done.returncode == 1 and "no restarts are left" in done.stderr
+    fine, dies = run["rows"]
+    assert fine["us"][OURS]
+    assert dies["failed"] == {"mortal": "crashed: the process ended with status 7"}
 
 
 def test_runs_add_up_and_a_quick_one_writes_nothing(peers):
