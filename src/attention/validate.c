@@ -17,7 +17,7 @@ tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args) {
 
 static tlf_status check_heads(const char *name, const tlf_tensor *t, int most) {
     int64_t dim = t->shape[t->ndim - 1];
-    int unit = 16 / tlf_dtype_bytes(t->dtype);
+    int unit = t->dtype == TLF_E4M3 ? 16 : 8;
     if (dim < unit || dim > most || dim % unit)
         return TLF_REFUSE("%s has head dim %" PRId64 "; expected a multiple of %d from %d to %d",
                           name, dim, unit, unit, most);

@@ -139,10 +139,11 @@ tlf_bsr *tlf_bsr_retain(tlf_bsr *a) {
 }
 
 void tlf_bsr_destroy(tlf_bsr *plan) {
-    if (!plan || --plan->owners > 0)
-        return;
-    tlf_bsr_unplace(plan->gpu, plan->storage);
-    tlf_bsr_destroy(plan->narrow);
-    free(plan->host_steps);
-    free(plan);
+    while (plan && --plan->owners == 0) {
+        tlf_bsr *narrow = plan->narrow;
+        tlf_bsr_unplace(plan->gpu, plan->storage);
+        free(plan->host_steps);
+        free(plan);
+        plan = narrow;
+    }
 }

@@ -50,7 +50,7 @@ static double pull(void) {
 
 static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int heads, int rows,
                          tlf_tensor_map *map) {
-    int bytes = tlf_dtype_bytes(t->dtype);
+    int bytes = t->dtype == TLF_E4M3 ? 1 : 2;
     tlf_map_spec spec = {.base = t->data,
                          .element_bytes = bytes,
                          .swizzle_bytes = 128,

@@ -136,7 +136,7 @@ static void lay_out(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_gemm_pl
 /* A box's rows are swizzled, unless they are codes. */
 static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int row_bytes, int rows,
                          tlf_tensor_map *map) {
-    int bytes = tlf_dtype_bytes(t->dtype);
+    int bytes = TLF_TYPE(t->dtype) & TLF_TYPES_16 ? 2 : 1;
     tlf_map_spec spec = {.base = t->data,
                          .element_bytes = bytes,
                          .swizzle_bytes = t->dtype == TLF_U8 ? 0 : row_bytes,
