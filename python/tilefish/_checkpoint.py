@@ -8,29 +8,14 @@ import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ._nvfp4 import NVFP4
+from .dialects import COMPRESSED_NVFP4, MODELOPT, Dialect, dialects_of
 
-
-class Dialect(NamedTuple):
-    data: str
-    scales: str
-    global_scale: str
-    divides: bool
-
-    def names(self, prefix: str) -> tuple[str, str, str]:
-        return prefix + self.data, prefix + self.scales, prefix + self.global_scale
-
-
-MODELOPT = Dialect("weight", "weight_scale", "weight_scale_2", divides=False)
-COMPRESSED_TENSORS = Dialect("weight_packed", "weight_scale", "weight_global_scale", divides=True)
-
-_MODELOPT_SCHEMES = ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
-_COMPRESSED_FORMATS = ("nvfp4-pack-quantized", "mixed-precision")
 # Each changes what a layer computes, so ignoring one would give wrong results.
 # ComfyUI's layers have ModelOpt's names, but blocked scales and swapped nibbles.
 FOREIGN_PARTS = ("pre_quant_scale", "weight_zero_point", "weight_g_idx", "qweight", "comfy_quant")
@@ -41,45 +26,6 @@ _INTEGER_CODES = ("U8", "I8", "U16", "I16", "U32", "I32")
 # Activations and the KV cache stay in 16 bits, and have no use for their scales.
 _UNNEEDED_PARTS = ("input_scale", "input_global_scale", "k_scale", "v_scale")
 _SPARSE_PART = ".weight_row_offsets"  # of a BlockSparseLinear
-
-
-def _expect_type(name: str, x: Tensor, *types: torch.dtype) -> None:
-    if x.dtype not in types:
-        raise ValueError(f"{name} has type {x.dtype}; expected {' or '.join(map(str, types))}")
-
-
-def checked_matrix(
-    prefix: str, dialect: Dialect, data: Tensor, scales: Tensor, global_scale: Tensor
-) -> NVFP4:
-    """The matrix that three stored tensors make. An error names the tensor, after `prefix`."""
-    data_name, scales_name, global_name = dialect.names(prefix)
-    _expect_type(data_name, data, torch.uint8)
-    if data.dim() < 2 or data.shape[-1] % 8:
-        raise ValueError(
-            f"{data_name} has shape {list(data.shape)}; expected [..., rows, K/2], with K a "
-            "multiple of 16"
-        )
-    _expect_type(scales_name, scales, torch.float8_e4m3fn)
-    expected = [*data.shape[:-1], data.shape[-1] // 8]
-    if list(scales.shape) != expected:
-        raise ValueError(
-            f"{scales_name} has shape {list(scales.shape)}; expected {expected}, one scale for 16 "
-            f"values of {data_name} {list(data.shape)}"
-        )
-    is_nan = scales.view(torch.uint8) & 0x7F == 0x7F
-    if is_nan.any():
-        raise ValueError(f"{scales_name} is NaN at {is_nan.nonzero()[0].tolist()}")
-
-    matrices = data.shape[:-2].numel()
-    if global_scale.numel() not in (1, matrices):
-        raise ValueError(
-            f"{global_name} has shape {list(global_scale.shape)}; expected one value"
-            + (f" or {matrices}" if matrices > 1 else "")
-        )
-    factor = global_scale.float().reciprocal() if dialect.divides else global_scale.float()
-    if not (factor.isfinite() & (factor > 0)).all():
-        raise ValueError(f"{global_name} is {global_scale.tolist()}; expected positive and finite")
-    return NVFP4(data, scales, factor.to(data.device))
 
 
 def _is_scale(name: str) -> bool:
@@ -102,27 +48,21 @@ def _section(path: Path, settings: dict[str, Any], key: str) -> dict[str, Any]:
     return section
 
 
-def _expect_scheme(path: Path, key: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise NotImplementedError(f"{path}: {key} is {value!r}; expected {' or '.join(choices)}")
+def _check_settings(path: Path, settings: dict[str, Any]) -> None:
+    try:
+        dialects_of(settings, among=(MODELOPT, COMPRESSED_NVFP4))
+    except NotImplementedError as error:
+        raise NotImplementedError(f"{path}: {error}") from None
 
 
 def _check_scheme(folder: Path) -> None:
     path = folder / "hf_quant_config.json"
     if settings := _read_json(path):
         scheme = (_section(path, settings, "quantization") or settings).get("quant_algo")
-        _expect_scheme(path, "quant_algo", scheme, _MODELOPT_SCHEMES)
+        _check_settings(path, {"quant_algo": scheme})
     path = folder / "config.json"
-    if not (settings := _section(path, _read_json(path), "quantization_config")):
-        return
-    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-    _expect_scheme(path, "quant_method", method, ("modelopt", "compressed-tensors"))
-    if method == "modelopt":
-        _expect_scheme(path, "quant_algo", settings.get("quant_algo", "NVFP4"), _MODELOPT_SCHEMES)
-        return
-    _expect_scheme(path, "format", settings.get("format"), _COMPRESSED_FORMATS)
-    if settings.get("transform_config"):
-        raise NotImplementedError(f"{path}: transform_config is set; expected unrotated weights")
+    if settings := _section(path, _read_json(path), "quantization_config"):
+        _check_settings(path, settings)
 
 
 def _shards(path: Path) -> tuple[list[Path], dict[str, str]]:
@@ -205,11 +145,11 @@ class Checkpoint:
         for name in sorted(self._files):
             layer, _, part = name.rpartition(".")
             stored = self._header(name).get_dtype()
-            if part == COMPRESSED_TENSORS.data and stored != "U8":
+            if part == "weight_packed" and stored != "U8":
                 raise NotImplementedError(f"{name} has type {stored}; expected NVFP4's U8")
-            if part in (COMPRESSED_TENSORS.data, COMPRESSED_TENSORS.global_scale):
-                layers[layer] = COMPRESSED_TENSORS
-            elif part == MODELOPT.global_scale or (part == MODELOPT.data and stored == "U8"):
+            if part in ("weight_packed", "weight_global_scale"):
+                layers[layer] = COMPRESSED_NVFP4
+            elif part == "weight_scale_2" or (part == "weight" and stored == "U8"):
                 layers[layer] = MODELOPT
             elif part in FOREIGN_PARTS:
                 raise NotImplementedError(f"{name} belongs to a scheme other than plain NVFP4")
@@ -232,10 +172,10 @@ class Checkpoint:
             if is_codes or header.get_dtype() == "F4" or name.endswith(_PACKED_ENDINGS):
                 raise NotImplementedError(
                     f"{name} belongs to a scheme other than plain NVFP4, whose layers have "
-                    f"{', '.join(MODELOPT[:3])} or {', '.join(COMPRESSED_TENSORS[:3])}"
+                    f"{', '.join(MODELOPT.parts)} or {', '.join(COMPRESSED_NVFP4.parts)}"
                 )
 
-    def _names(self, layer: str) -> tuple[str, str, str]:
+    def _names(self, layer: str) -> tuple[str, ...]:
         return self._dialects.get(layer, MODELOPT).names(f"{layer}." if layer else "")
 
     def __contains__(self, name: str) -> bool:
@@ -252,8 +192,8 @@ class Checkpoint:
     def matrix(self, layer: str, device: torch.device | str | int = "cpu") -> NVFP4:
         """One of `layers`, in the plain layout."""
         dialect, prefix = self._dialects.get(layer, MODELOPT), f"{layer}." if layer else ""
-        tensors = (self._tensor(name).to(device) for name in self._names(layer))
-        return checked_matrix(prefix, dialect, *tensors)
+        tensors = {name: self._tensor(name).to(device) for name in self._names(layer)}
+        return cast(NVFP4, dialect.matrix(tensors, prefix))
 
     def dense(self, name: str) -> Tensor:
         """A tensor that is not NVFP4. An FP8 weight is decoded, by its one or per-row scales."""

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checkpoint import FOREIGN_PARTS, MODELOPT, checked_matrix
+from .._checkpoint import FOREIGN_PARTS
 from .._nvfp4 import NVFP4, SCHEME
 from .._quantized import PLAIN, PREPACKED, PREPACKED_V1, Quantized, Scheme, class_of, global_scales
 from .._torch import require
+from ..dialects import MODELOPT
 from ._dense import frozen_bias
 from ._state import Stored
 
@@ -81,7 +82,7 @@ class QuantizedWeight(Stored):
 
     def _checked(self, prefix: str, tensors: list[Tensor]) -> Quantized:
         if self._kind is NVFP4:
-            return checked_matrix(prefix, MODELOPT, *tensors)
+            return MODELOPT.matrix(dict(zip(MODELOPT.names(prefix), tensors, strict=True)), prefix)
         data, scales, factor, *zeros = tensors
         try:
             if not factor.isfinite().all():
