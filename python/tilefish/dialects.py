@@ -28,6 +28,7 @@ __all__ = [
     "MODELOPT",
     "MODELOPT_STACKED",
     "Dialect",
+    "decode_fp8",
     "dialects_of",
 ]
 
@@ -339,6 +340,8 @@ def dialects_of(
     A scheme that is not `among` the dialects raises NotImplementedError, which names the key.
     """
     method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+    if method in ("modelopt_fp4", "modelopt_mixed"):  # vLLM's names, which some exports hold
+        method = "modelopt"
     _expect("quant_method", method, (dialect.method for dialect in among))
     found = [dialect for dialect in among if dialect.method == method]
     if method == "modelopt":
@@ -357,3 +360,35 @@ def dialects_of(
         symmetric = method == "gptq" and bool(settings.get("sym", True))
         found = [replace(dialect, group_size=size, symmetric=symmetric) for dialect in found]
     return tuple(dict.fromkeys(found))
+
+
+def _block_size(size: int, count: int) -> int | None:
+    """Of `count` blocks along `size`. Only the usual sizes may leave a short last one."""
+    usual = (block for block in (128, 64, 32) if -(-size // block) == count)
+    return next(usual, size // count if count and size % count == 0 else None)
+
+
+def decode_fp8(weight: Tensor, scale: Tensor, name: str = "scale") -> Tensor:
+    """An FP8 layer [..., rows, K] among 4-bit ones, in fp32. An error calls the scale `name`.
+
+    There is a scale for the tensor, for each matrix, for each row, or for each block. Scales in
+    uint8 are powers of two, as in MXFP8.
+    """
+    stored, (*batch, rows, k) = _Part(name, scale), weight.shape
+    scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
+    stored.refuse("not finite", ~scale.isfinite())
+    if scale.numel() == 1:
+        return weight.float() * scale.reshape(())
+    if scale.dim() == weight.dim() + 2:  # ModelOpt's blocks are [down, 1, across, 1]
+        scale = scale.squeeze(-1).squeeze(-2)
+    if list(scale.shape) in (batch, [*batch, rows]):
+        scale = scale.reshape(*batch, -1, 1)
+    if scale.dim() == weight.dim() and list(scale.shape[:-2]) == batch:
+        down, across = _block_size(rows, scale.shape[-2]), _block_size(k, scale.shape[-1])
+        if down and across:
+            scale = scale.repeat_interleave(down, -2).repeat_interleave(across, -1)
+            return weight.float() * scale[..., :rows, :k]
+    raise NotImplementedError(
+        f"{name} has shape {list(stored.x.shape)}; expected 1 value, or 1 for each row or block "
+        f"of {list(weight.shape)}"
+    )
