@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ._nvfp4 import NVFP4
-from .dialects import COMPRESSED_NVFP4, MODELOPT, Dialect, dialects_of
+from .dialects import COMPRESSED_NVFP4, MODELOPT, Dialect, decode_fp8, dialects_of
 
 # Each changes what a layer computes, so ignoring one would give wrong results.
 # ComfyUI's layers have ModelOpt's names, but blocked scales and swapped nibbles.
@@ -103,7 +103,7 @@ class Checkpoint:
         self._shards: dict[Path, Any] = {}
         with ExitStack() as opened:
             for file in files:
-                self._add(file, opened)
+                self._add(file, index, opened)
             if absent := index.keys() - self._files.keys():
                 raise ValueError(f"{min(absent)} is missing from {self.path / index[min(absent)]}")
             self.unread = {name for name in self._files if not name.endswith(_UNNEEDED_PARTS)}
@@ -121,7 +121,7 @@ class Checkpoint:
     def __exit__(self, *_: object) -> None:
         self._opened.close()
 
-    def _add(self, file: Path, opened: ExitStack) -> None:
+    def _add(self, file: Path, index: dict[str, str], opened: ExitStack) -> None:
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -132,7 +132,9 @@ class Checkpoint:
             raise NotImplementedError(
                 f"{file} has ComfyUI's {_COMFY_METADATA}; expected plain NVFP4"
             )
-        names = shard.keys()
+        held = shard.keys()
+        # A copy in another shard than the index names is an old one.
+        names = [name for name in held if name not in index or self.path / index[name] == file]
         if repeated := self._files.keys() & names:
             raise ValueError(f"{min(repeated)} is in {file} and {self._files[min(repeated)]}")
         self._files |= dict.fromkeys(names, file)
@@ -196,15 +198,11 @@ class Checkpoint:
         return cast(NVFP4, dialect.matrix(tensors, prefix))
 
     def dense(self, name: str) -> Tensor:
-        """A tensor that is not NVFP4. An FP8 weight is decoded, by its one or per-row scales."""
+        """A tensor that is not NVFP4. An FP8 weight is decoded, whatever its scales' layout."""
         x = self._tensor(name)
         if x.dtype == torch.float8_e4m3fn:
-            scale = self._tensor(f"{name}_scale").float()
-            if scale.numel() != 1 and scale.shape not in (x.shape[:1], (len(x), 1)):
-                raise NotImplementedError(
-                    f"{name}_scale has shape {list(scale.shape)}; expected 1 value or 1 per row"
-                )
-            x = x.float() * scale.reshape(-1, 1)
+            scale = f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale"
+            x = decode_fp8(x, self._tensor(scale), scale)
         elif f"{name}_scale" in self:
             raise NotImplementedError(f"{name} is quantised as {x.dtype}; expected NVFP4 or FP8")
         if x.isnan().any():

@@ -61,7 +61,7 @@ def test_modelopt_folder(device, family, tmp_path, monkeypatch, capsys):
     wide = export(small_model(family, attention_bias=True), tmp_path)
     monkeypatch.delattr(tilefish.Quantized, "dequantize")
     model = load_model(tmp_path, device=device)
-    assert "Loading NVFP4 model: 100%" in capsys.readouterr().err
+    assert "Loading weights: 100%" in capsys.readouterr().err
     layer = model.model.layers[1]
     assert isinstance(layer.self_attn.o_proj, NVFP4Linear)
     assert isinstance(getattr(layer.mlp, "experts", layer.mlp), NVFP4GatedMLP | NVFP4Experts)
@@ -212,7 +212,7 @@ def test_a_configuration_that_does_not_fit(tmp_path):
     path = tmp_path / "config.json"
     settings = json.loads(path.read_text())
     path.write_text(json.dumps(settings | {"intermediate_size": 32}))
-    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.gate_proj holds \[96, 64\] values"):
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj holds \[64, 96\] values"):
         load_model(tmp_path, progress=False)
     path.write_text(json.dumps(settings | {"num_hidden_layers": 1}))
     with pytest.warns(UserWarning, match=r"no place for .* model\.layers\.1"):

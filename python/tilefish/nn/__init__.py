@@ -2,7 +2,7 @@
 
 from ._block_sparse import BlockSparseLinear
 from ._convert import convert_mlps, fuse_mlps
-from ._dense import stacked_activation
+from ._dense import StackedForm, stacked_activation, stacked_form
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
 from ._quantized import Experts, GatedMLP, QuantizedLinear
 
@@ -14,7 +14,9 @@ __all__ = [
     "NVFP4GatedMLP",
     "NVFP4Linear",
     "QuantizedLinear",
+    "StackedForm",
     "convert_mlps",
     "fuse_mlps",
     "stacked_activation",
+    "stacked_form",
 ]

@@ -5,13 +5,14 @@ function is recognised by what it computes on a few values, and never by its nam
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._gemm import Activation
+from .._gemm import Activation, ClampedSiLU
 from .._torch import require
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -110,3 +111,79 @@ def stacked_activation(experts: nn.Module) -> Activation | None:
     gate, up = _probe()[None], _probe().roll(9)[None]
     got = experts._apply_gate(torch.cat([gate, up], dim=1))  # type: ignore[operator]
     return activation if _agree(got, _ACTIVATIONS[activation](gate) * up) else None
+
+
+class StackedForm(NamedTuple):
+    """How a dense module holds its experts in `down_proj` and `gate_up_proj`, or with no gate in
+    `up_proj`. Biases add `_bias` to those names.
+
+    Attributes:
+        transposed: a weight is [experts, inputs, outputs].
+        interleaved: the outputs of gate and up alternate. Otherwise gate's come first.
+    """
+
+    experts: int
+    hidden: int
+    inner: int
+    activation: Activation
+    gated: bool
+    transposed: bool
+    interleaved: bool
+
+    @property
+    def first(self) -> str:
+        """The name of the weight that meets the input."""
+        return "gate_up_proj" if self.gated else "up_proj"
+
+    @property
+    def halves(self) -> tuple[slice, slice]:
+        """Gate's and up's outputs, among those of `gate_up_proj`."""
+        if self.interleaved:
+            return slice(0, None, 2), slice(1, None, 2)
+        return slice(self.inner), slice(self.inner, None)
+
+
+def _gate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if isinstance(activation, ClampedSiLU):
+        slope, limit, offset = activation
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(slope * gate) * (up.clamp(-limit, limit) + offset)
+    if activation == "relu_squared":
+        return gate.relu().square() * up
+    return _ACTIVATIONS[activation](gate) * up
+
+
+def _gate_of(experts: nn.Module, gated: bool, interleaved: bool) -> Activation | None:
+    gate, up = _probe()[None], _probe().roll(9)[None] if gated else torch.ones(1, device="cpu")
+    function, apply_gate = getattr(experts, "act_fn", None), getattr(experts, "_apply_gate", None)
+    if gated and apply_gate:
+        got = apply_gate(torch.stack([gate, up], dim=2 if interleaved else 1).flatten(1))
+    elif callable(function):
+        got = function(gate) * up
+    else:
+        return None
+    candidates: list[Activation] = [*_ACTIVATIONS, "relu_squared"]
+    if gated and (limit := getattr(experts, "limit", getattr(experts, "swiglu_limit", None))):
+        slope = getattr(experts, "alpha", getattr(experts, "swiglu_alpha", 1.0))
+        candidates += [ClampedSiLU(float(slope), float(limit), offset) for offset in (0.0, 1.0)]
+    return next((x for x in candidates if _agree(got, _gate(x, gate, up))), None)
+
+
+def stacked_form(experts: nn.Module) -> StackedForm | None:
+    """The form of transformers' stacked experts, if `Experts` can compute what they do."""
+    shapes = {name: x.shape for name, x in experts.named_parameters()}
+    gated = "gate_up_proj" in shapes
+    first = "gate_up_proj" if gated else "up_proj"
+    weights = shapes.keys() - {f"{first}_bias", "down_proj_bias"}
+    if weights != {first, "down_proj"} or any(len(shapes[name]) != 3 for name in weights):
+        return None
+    # Llama 4's do not say so.
+    transposed = getattr(experts, "is_transposed", type(experts).__name__ == "Llama4TextExperts")
+    step, interleaved = -1 if transposed else 1, not getattr(experts, "is_concatenated", True)
+    count, (hidden, inner) = shapes["down_proj"][0], shapes["down_proj"][1:][::step]
+    if shapes[first] != (count, *((1 + gated) * inner, hidden)[::step]):
+        return None
+    activation = _gate_of(experts, gated, interleaved)
+    if activation is None or getattr(experts, "has_post_expert_norm", False):
+        return None
+    return StackedForm(count, hidden, inner, activation, gated, transposed, interleaved)

@@ -1,5 +1,6 @@
 """The attention function that transformers calls."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from .. import attention
 from ._masks import gets_eager_masks
 
 NAME = "tilefish"
+_WIDEST_HEAD = 256  # of the kernels. Gemma 4's global layers have 512
 
 # Attention gets every keyword that the layers above it did not take. Any other is refused.
 _IRRELEVANT = frozenset({
@@ -64,6 +66,29 @@ def _with_selection(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:
     return mask & chosen if mask.dtype == torch.bool else mask.where(chosen, -torch.inf)
 
 
+def _pytorch_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any
+) -> Tensor:
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"layers with head dim {query.shape[-1]} use PyTorch's attention, not Tilefish's",
+            stacklevel=1,
+        )
+    out = nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True
+    )
+    return out.transpose(1, 2).contiguous()
+
+
+def refuse_unknown(module: nn.Module, keywords: dict[str, Any]) -> None:
+    for name, given in keywords.items():
+        if not _is_irrelevant(name, given):
+            raise NotImplementedError(
+                f"{type(module).__name__} was given {name}=, which Tilefish's attention does not "
+                "know and which could change the result; use another attn_implementation"
+            )
+
+
 def attention_forward(
     module: nn.Module,
     query: Tensor,
@@ -84,12 +109,7 @@ def attention_forward(
     A mask holds everything: causality, padding and the sliding window. transformers leaves it out
     only where no key is padding and the window covers them all.
     """
-    for name, given in others.items():
-        if not _is_irrelevant(name, given):
-            raise NotImplementedError(
-                f"{type(module).__name__} was given {name}=, which Tilefish's attention does not "
-                "know and which could change the result; use another attn_implementation"
-            )
+    refuse_unknown(module, others)
     if dropout:
         raise NotImplementedError(f"dropout is {dropout}; expected 0, so call model.eval()")
     is_half = query.dtype in (torch.float16, torch.bfloat16)
@@ -113,6 +133,9 @@ def attention_forward(
         mask = mask[..., : key.shape[2]]
     if indices is not None:
         mask = _with_selection(mask, indices, key.shape[2])
+    is_plain = not softcap and s_aux is None and not (causal and mask is not None)
+    if query.shape[-1] > _WIDEST_HEAD and is_plain:
+        return _pytorch_attention(query, key, value, mask, causal, scaling), None
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
