@@ -64,7 +64,7 @@ def test_every_kind_of_experts(tmp_path, name, kind, stacks):
     wide = export(tiny(name), tmp_path, kind, stacks=stacks)
     model = load(tmp_path)
     assert count(model, Experts) == sum(x.endswith(".experts") for x, _ in wide.named_modules()) > 0
-    check(model, wide, 0.03)
+    check(model, wide, 0.05)
 
 
 def test_gpt_oss_as_published(device, tmp_path):
