@@ -16,6 +16,7 @@ from ._moe import moe
 from ._nvfp4 import NVFP4, quantize_nvfp4
 from ._nvfp4_gemm import nvfp4_dual_gemm, nvfp4_gemm, nvfp4_grouped_gemm
 from ._quantized import Quantized
+from ._routing import route_sdpa
 from ._sdpa import scaled_dot_product_attention
 from ._torch import variants
 from ._tuning import load_tuning
@@ -48,6 +49,7 @@ __all__ = [
     "prune_blocks",
     "quantize",
     "quantize_nvfp4",
+    "route_sdpa",
     "scaled_dot_product_attention",
     "variants",
 ]
