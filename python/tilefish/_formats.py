@@ -25,7 +25,6 @@ class MXFP4(Quantized):
         scales: uint8 or float8_e8m0fnu [..., rows, K/32]. 255 is NaN.
     """
 
-    __slots__ = ()
     format = "mxfp4"
     _SCHEMES = (_MXFP4,)
     _K_STEP = 32
@@ -54,7 +53,6 @@ class INT4(Quantized):
         group_size: 32, 64 or 128, or None for a whole row.
     """
 
-    __slots__ = ()
     format = "int4"
     _SCHEMES = tuple(product((2,), (0, *_GROUP_SIZES), (1, 2), (0, 1)))
 

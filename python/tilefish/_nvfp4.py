@@ -29,7 +29,6 @@ class NVFP4(Quantized):
         scale_layout: "plain" or "blocked". It is never guessed.
     """
 
-    __slots__ = ()
     format = "nvfp4"
     _SCHEMES = (SCHEME,)
     _LAYOUTS = (PLAIN, BLOCKED, PREPACKED_V1, PREPACKED)

@@ -93,11 +93,7 @@ class Quantized:
     device is read by each call, not copied.
     """
 
-    __slots__ = (
-        "_data", "_device", "_facts", "_global_scale", "_layout", "_scales", "_scheme", "_shape",
-        "_zeros",
-    )  # fmt: skip
-
+    # For torch.compile in 2.5, there are no __slots__, and object.__new__ makes each matrix.
     format: ClassVar[str]
     _SCHEMES: ClassVar[tuple[Scheme, ...]] = ()
     _LAYOUTS: ClassVar[tuple[int, ...]] = (PLAIN, PREPACKED)
@@ -188,7 +184,9 @@ class Quantized:
         data = torch.empty(data_shape, dtype=torch.uint8, device=device)
         scales = data.new_empty(scale_shape, dtype=SCALE_TYPES[scheme[2]]) if scale_shape else None
         zeros = data.new_empty(zero_shape) if zero_shape else None
-        return cls.__new__(cls)._assign(scheme, layout, shape, (data, scales, zeros), global_scale)
+        return object.__new__(cls)._assign(
+            scheme, layout, shape, (data, scales, zeros), global_scale
+        )
 
     @classmethod
     def _from_values(
@@ -231,7 +229,7 @@ class Quantized:
         """A matrix of this scheme, in the plain layout."""
         data = parts["data"]
         given = data, parts.get("scales"), parts.get("zeros")
-        matrix = type(self).__new__(type(self))
+        matrix = object.__new__(type(self))
         return matrix._assign_checked(self._scheme, PLAIN, plain_shape(data), given, global_scale)
 
     @property
@@ -271,7 +269,7 @@ class Quantized:
     def _repack(self: Q, layout: int, variant: str | None = None) -> Q:
         if {layout, self._layout} == {PREPACKED_V1, PREPACKED}:  # these have the same size
             parts = torch.empty_like(self._data, memory_format=torch.contiguous_format), None, None
-            result = type(self).__new__(type(self))
+            result = object.__new__(type(self))
             result._assign(self._scheme, layout, self._shape, parts, self._global_scale)
         else:
             result = self._empty(
@@ -341,7 +339,7 @@ class Quantized:
         if isinstance(scale, Tensor):
             scale = scale.to(target, non_blocking=non_blocking)
         parts = moved["data"], moved.get("scales"), moved.get("zeros")
-        matrix = type(self).__new__(type(self))
+        matrix = object.__new__(type(self))
         return matrix._assign(self._scheme, self._layout, self._shape, parts, scale)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -361,7 +359,7 @@ class Quantized:
     def from_state_dict(cls: type[Q], state: Mapping[str, Tensor]) -> Q:
         """Undoes `state_dict`. A layout or format of a later release raises NotImplementedError."""
         kind = class_of(_stored_scheme(state)) if cls is Quantized else cls
-        matrix: Q = kind.__new__(kind)  # type: ignore[assignment]
+        matrix: Q = object.__new__(kind)  # type: ignore[assignment]
         matrix.__setstate__(state)
         return matrix
 

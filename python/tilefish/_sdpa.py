@@ -47,10 +47,6 @@ def scaled_dot_product_attention(
     v_shape = require("value", value, Tensor).shape
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}; expected 0, as there is no dropout")
-    if _is_any_autocast_enabled():
-        query, key, value, attn_mask, _ = autocast_inputs(query, key, value, attn_mask, None)
-    if query.dtype not in HALF_TYPES:
-        raise NotImplementedError(f"query has type {query.dtype}; expected float16 or bfloat16")
     if is_causal and attn_mask is not None:
         raise ValueError("attn_mask is given with is_causal; expected at most one of them")
     bottom_right = False
@@ -69,6 +65,10 @@ def scaled_dot_product_attention(
             attn_mask, is_causal = None, True
         else:
             check_mask("attn_mask", attn_mask)
+    if _is_any_autocast_enabled():  # only now, since torch.compile 2.5 cannot ask a bias its type
+        query, key, value, attn_mask, _ = autocast_inputs(query, key, value, attn_mask, None)
+    if query.dtype not in HALF_TYPES:
+        raise NotImplementedError(f"query has type {query.dtype}; expected float16 or bfloat16")
 
     batch = None
     if not (

@@ -161,9 +161,9 @@ def test_modules_compile_once_for_any_length():
     block = Block("cpu")
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.inference_mode():
-        for tokens, stance in ((9, "default"), (30, "fail_on_recompile")):
+        for tokens, is_warm in ((9, False), (30, True)):
             x = randn("cpu", F16, tokens, 64)
-            with torch.compiler.set_stance(stance):
+            with torch._dynamo.config.patch(error_on_recompile=is_warm):
                 assert_same(compiled(x), block(x))
 
 
@@ -229,7 +229,9 @@ def test_inductor_writes_views_at_their_offsets(device):
         assert_same(got, want)
 
 
-def test_max_seqlen_may_be_a_tensor(device):
+def test_max_seqlen_may_be_a_tensor(device, monkeypatch):
+    if torch.__version__ < "2.10":  # later versions take this from fullgraph
+        monkeypatch.setattr(torch._dynamo.config, "capture_scalar_outputs", True)
     x, starts = randn(device, F16, 10, 2, 64), ints(device, [0, 3, 10])
 
     def call(longest):

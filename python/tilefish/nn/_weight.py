@@ -51,7 +51,7 @@ class QuantizedWeight(Stored):
     def matrix(self) -> Quantized:
         """The prepacked weight. It shares the module's memory."""
         scale, parts = self.global_scale_bits.view(torch.float32), (self.packed, None, None)
-        matrix = self._kind.__new__(self._kind)
+        matrix = object.__new__(self._kind)
         return matrix._assign(self._scheme, self._layout, self.weight_shape, parts, scale)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
