@@ -22,12 +22,12 @@ def check_prefill(model, wide, ids, mask, tolerance=0.02):
     assert_logits(got[mask == 1], wide(ids, attention_mask=mask).logits[mask == 1], tolerance)
 
 
-def check_generate(model, wide, ids, mask, cache, steps=4, tolerance=0.02):
+def check_generate(model, wide, ids, mask, cache, steps=4, tolerance=0.02, **options):
     """Each step's logits against one uncached pass over the tokens that were chosen."""
     result = model.generate(
         ids.to(model.device), attention_mask=mask.to(model.device), max_new_tokens=steps,
-        do_sample=False, cache_implementation=cache, disable_compile=True, output_logits=True,
-        return_dict_in_generate=True, pad_token_id=0,
+        do_sample=False, cache_implementation=cache, output_logits=True,
+        return_dict_in_generate=True, pad_token_id=0, **{"disable_compile": True} | options,
     )  # fmt: skip
     mask = torch.nn.functional.pad(mask, (0, steps - 1), value=1)
     positions = (mask.cumsum(1) - 1).clamp(min=0)

@@ -3,6 +3,7 @@
 from ._block_sparse import BlockSparseLinear
 from ._convert import convert_mlps, fuse_mlps
 from ._dense import StackedForm, stacked_activation, stacked_form
+from ._joined import LinearPart, join_linears
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
 from ._quantized import Experts, GatedMLP, QuantizedLinear
 
@@ -10,6 +11,7 @@ __all__ = [
     "BlockSparseLinear",
     "Experts",
     "GatedMLP",
+    "LinearPart",
     "NVFP4Experts",
     "NVFP4GatedMLP",
     "NVFP4Linear",
@@ -17,6 +19,7 @@ __all__ = [
     "StackedForm",
     "convert_mlps",
     "fuse_mlps",
+    "join_linears",
     "stacked_activation",
     "stacked_form",
 ]

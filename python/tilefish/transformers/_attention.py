@@ -25,6 +25,8 @@ _IRRELEVANT = frozenset({
     "input_ids", "inputs_embeds", "position_embeddings", "encoder_outputs", "grid_thw",
     "second_per_grid_ts", "interpolate_pos_encoding", "special_tokens_mask", "offset_mapping",
     "length",
+    # For optimised layers
+    "tilefish_step", "tilefish_padding",
 })  # fmt: skip
 _IRRELEVANT_STARTS = ("output_", "decoder_", "pixel_", "image_", "video_", "vision_", "audio_")
 

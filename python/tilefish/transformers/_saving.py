@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .. import INT4, NVFP4, Quantized, dialects
-from ..nn import Experts, QuantizedLinear
+from ..nn import Experts, LinearPart, QuantizedLinear
 from ._quantizer import Quantizer
 
 _E4M3 = torch.float8_e4m3fn
@@ -29,6 +29,7 @@ _COMPRESSED = {
 
 def _four_bit_modules(model: nn.Module) -> Iterator[tuple[str, QuantizedLinear | Experts]]:
     for name, module in model.named_modules():
+        module = module.layer() if isinstance(module, LinearPart) else module
         if isinstance(module, QuantizedLinear | Experts):
             yield name, module
 
