@@ -12,7 +12,7 @@ from pathlib import Path
 import machine_code
 from harness import record
 from harness.record import Record
-from render import performance, perplexity, readme, tools
+from render import generate, performance, perplexity, readme, tools
 from suites import SUITES
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
@@ -80,6 +80,11 @@ def main() -> int:
             scores += list(perplexity.sections(path))
         if scores:
             pages["docs/quantized.md"] = "\n\n".join(scores)
+        speeds = []
+        for path in sorted(folder.glob("generate/*.json")):
+            speeds += list(generate.sections(path))
+        if speeds:
+            pages["docs/pytorch.md"] = "\n\n".join(speeds)
         for name, text in pages.items():
             path = arguments.root / name
             rendered = splice(path.read_text("utf-8"), text or "Nothing has been measured.")
