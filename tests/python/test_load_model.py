@@ -268,11 +268,14 @@ def test_folder_written_by_compressed_tensors(tmp_path):
     check(load_model(tmp_path, dtype=torch.float16, progress=False), wide)
 
 
-def test_documented_examples(device, monkeypatch):
+def test_documented_examples(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     code = "\n".join(ref.examples("pytorch.md"))
     choice = '"cuda" if torch.cuda.is_available() else "cpu"'
-    assert choice in code
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert choice in code and name in code
+    small_model("llama").bfloat16().save_pretrained(tmp_path)  # in the place of a download
+    code = code.replace(name, str(tmp_path))
     exec(code.replace(choice, repr(device)), {})
 
 
