@@ -438,3 +438,13 @@ def test_convert_leaves_skipped_and_pruned_layers_dense():
     with pytest.warns(UserWarning, match=r"stay dense.*: second\.up_proj$"):
         assert convert_mlps(model, skip=iter(["first"])) == ["second"]
     assert type(model.first.up_proj) is type(model.second.up_proj) is nn.Linear
+
+
+def test_a_layer_that_has_run_follows_its_buffers_and_pickles_without_its_view():
+    (first, _), (second, values) = (ref.random_nvfp4("cpu", 16, 32) for _ in range(2))
+    layer, x = NVFP4Linear(first), ref.randn("cpu", torch.float16, 3, 32)
+    layer(x)
+    assert layer.matrix is layer.matrix and "_kept" not in layer.__getstate__()
+    got = torch.func.functional_call(layer, dict(NVFP4Linear(second).named_buffers()), x)
+    ref.assert_product(got, *ref.product(x, values))
+    assert layer(x).equal(NVFP4Linear(first)(x))

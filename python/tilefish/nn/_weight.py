@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._checkpoint import FOREIGN_PARTS
 from .._nvfp4 import NVFP4, SCHEME
+from .._ops import tracing
 from .._quantized import PLAIN, PREPACKED, PREPACKED_V1, Quantized, Scheme, class_of, global_scales
 from .._torch import require
 from ..dialects import MODELOPT
@@ -28,6 +29,8 @@ class QuantizedWeight(Stored):
     _kind: type[Quantized] = NVFP4
     _scheme: Scheme = SCHEME
     _layout = PREPACKED_V1
+    # The last `matrix` and the scales that it views. Making one costs about as much as a launch.
+    _kept: tuple[Quantized, Tensor] | None = None
 
     def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -36,13 +39,17 @@ class QuantizedWeight(Stored):
         self._hold(weight)
         self.register_parameter("bias", frozen_bias(bias, self.weight_shape[:-1], weight.device))
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: x for name, x in state.items() if name != "_kept"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._parameters.setdefault("bias", None)
 
     def _hold(self, weight: Quantized) -> None:
         self.register_buffer("packed", weight.prepack().data, persistent=False)
-        self._layout = PREPACKED
+        self._layout, self._kept = PREPACKED, None
         # As integers, which a cast of the model to 16 bits leaves alone.
         bits = global_scales(weight).view(torch.int32)
         self.register_buffer("global_scale_bits", bits, persistent=False)
@@ -50,7 +57,19 @@ class QuantizedWeight(Stored):
     @property
     def matrix(self) -> Quantized:
         """The prepacked weight. It shares the module's memory."""
-        scale, parts = self.global_scale_bits.view(torch.float32), (self.packed, None, None)
+        if tracing():
+            return self._view(self.packed, self.global_scale_bits)
+        packed, bits = self._buffers["packed"], self._buffers["global_scale_bits"]
+        kept = self._kept
+        if kept is None or kept[0]._data is not packed or kept[1] is not bits:
+            kept = self._kept = (
+                self._view(self.packed, self.global_scale_bits),
+                self.global_scale_bits,
+            )
+        return kept[0]
+
+    def _view(self, packed: Tensor, bits: Tensor) -> Quantized:
+        scale, parts = bits.view(torch.float32), (packed, None, None)
         matrix = object.__new__(self._kind)
         return matrix._assign(self._scheme, self._layout, self.weight_shape, parts, scale)
 
@@ -61,6 +80,7 @@ class QuantizedWeight(Stored):
             is_cast = not x.is_floating_point() and result.dtype != x.dtype
             return x.to(result.device) if is_cast else result
 
+        self._kept = None
         return super()._apply(keeping_bytes, recurse)  # type: ignore[no-untyped-call]
 
     def _stored_names(self, prefix: str) -> tuple[str, ...]:
