@@ -19,7 +19,7 @@ need = PYTHON=$(PYTHON) scripts/need.sh
 configure = cmake -S . -B $(1) -DTILEFISH_TESTS=OFF -DTILEFISH_PYTHON=OFF $(2) $(CMAKE_FLAGS)
 compile = $(call configure,$(BUILD),$(1)) && cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: build run test test-c test-python lint clean tools
+.PHONY: build run test test-c test-python test-oldest lint clean tools
 .NOTPARALLEL:
 
 build: tools
@@ -41,6 +41,18 @@ test-python: tools
 	$(PYTHON) scripts/make_venv.py $(VENV) test
 	$(call compile,$(with_python))
 	PYTHONPATH=$(abspath $(BUILD))/python $(bin)/python -m pytest tests/python tests/examples
+
+# The oldest supported PyTorch and transformers, in their own environment. Python is at most 3.12.
+test-oldest: tools
+	@$(need) python
+	$(PYTHON) scripts/make_venv.py $(VENV) test
+	$(call compile,$(with_python))
+	$(PYTHON) -m venv $(BUILD)/oldest
+	$(BUILD)/oldest/bin/pip install --quiet --no-compile torch==2.5.1 transformers==5.17.0 accelerate \
+	    pytest scipy
+	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/oldest/bin/python -m pytest -m "not cuda" \
+	    $(patsubst %,tests/python/test_%.py,compile block_sparse nn route_sdpa released \
+	    from_pretrained load_model saving optimize batching)
 
 lint: tools
 	@$(need) cmocka python clang-format clang-tidy

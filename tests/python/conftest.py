@@ -50,6 +50,9 @@ def poisoned_allocations(request, monkeypatch):
     def poisoning(allocate):
         def wrapper(*args, **kwargs):
             x = allocate(*args, **kwargs)
+            if x.dtype == torch.float8_e4m3fn:  # which PyTorch 2.5 cannot fill
+                x.view(torch.uint8).fill_(255)
+                return x
             return x.fill_(float("nan") if x.is_floating_point() else -1 if x.is_signed() else 255)
 
         return wrapper
