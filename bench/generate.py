@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 import tilefish.transformers
 
-MODELS = {
+MODELS: dict[str, dict[str, Any]] = {
     "Llama-3-8B": {
         "model_type": "llama", "num_hidden_layers": 32, "vocab_size": 128256, "hidden_size": 4096,
         "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
@@ -52,7 +52,7 @@ CONTENDERS = {
 MODES = {"plain": None, "static": "static"}  # with a static cache, transformers compiles the step
 TOLERANCE = 0.25  # rounding moves a deep random model's logits by some percent, and a fault by 100
 
-_calls: dict[str, Callable[..., Tensor]] = {}  # of the contender that this process is
+_calls: dict[str, Callable[..., Any]] = {}  # of the contender that this process is
 
 
 def build(name: str, contender: str, device: str) -> Any:
@@ -165,7 +165,7 @@ def rows_of(name: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
             for mode in arguments.modes:
                 row = {"model": name, "batch": arguments.batch, "prompt": arguments.prompt}
                 row |= {"mode": mode, "contender": CONTENDERS[contender]}
-                timed = (
+                timed: Future[Any] = (
                     ready[contender] if ready[contender].exception() else pool.submit(measure, mode)
                 )
                 error = timed.exception()

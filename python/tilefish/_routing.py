@@ -19,7 +19,9 @@ def _obstacle(
     dropout_p: float = 0.0, is_causal: bool = False, **_: Any,
 ) -> str | None:  # fmt: skip
     """What a compiled call, which cannot catch the library's refusal, must know beforehand."""
-    tensors = [x for x in (query, key, value, attn_mask) if x is not None]
+    tensors = [query, key, value]
+    if attn_mask is not None and type(attn_mask) in PLAIN_TYPES:  # a CausalBias answers nothing
+        tensors.append(attn_mask)
     if dropout_p:
         return "dropout"
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):

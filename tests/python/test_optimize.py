@@ -29,7 +29,7 @@ FAMILIES = {
 
 
 def pair(family="llama", device="cpu", global_scale=False):
-    """A model and its fp32 copy. A global scale, or None for their own, quantises q, k and v."""
+    """A model and its fp32 copy. A global scale, or None for their own, quantises its layers."""
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.float16, experts_implementation="eager"
@@ -39,7 +39,7 @@ def pair(family="llama", device="cpu", global_scale=False):
             x.normal_(float("norm" in name), 0.2)
     wide = eager_copy(model)
     for name, dense in list(model.named_modules()):
-        if global_scale is not False and name.endswith(("q_proj", "k_proj", "v_proj")):
+        if global_scale is not False and name.endswith("_proj"):
             layer = QuantizedLinear.from_dense(dense, global_scale=global_scale)
             wide.get_submodule(name).weight.copy_(layer.matrix.dequantize())
             model.set_submodule(name, layer.eval())
@@ -141,6 +141,7 @@ def test_a_static_cache_that_does_not_fit():
         model(ids[:, :2], past_key_values=cache)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it cannot trace transformers' decorators")
 @pytest.mark.parametrize("side", [None, "left"])
 def test_a_static_step_compiles_whole_and_once(device, side):
     (model, wide), (ids, mask), graphs = pair("qwen3", device, None), batch(side), []
@@ -186,6 +187,7 @@ def test_what_the_fast_path_is_not_written_for_still_works():
     assert embedded.equal(model.generate(ids, max_new_tokens=2)[:, -2:])
     with pytest.raises(NotImplementedError, match="was given new="):
         model(ids, new=1)
+    assert_logits(model(ids, is_causal=False).logits, wide(ids, is_causal=False).logits)
     model.set_attn_implementation("eager")
     assert_logits(model.float()(ids).logits, wide(ids).logits, 1e-3)
 

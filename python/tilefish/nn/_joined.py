@@ -18,10 +18,10 @@ from ._weight import QuantizedWeight
 class _Stateless(nn.Module):
     """The parts store and load all that it holds."""
 
-    def _save_to_state_dict(self, *_: Any) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, *_: Any) -> None:
         pass
 
-    def _load_from_state_dict(self, *_: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *_: Any) -> None:
         pass
 
 
@@ -103,7 +103,7 @@ class LinearPart(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self.layer()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *arguments: Any) -> None:
         joined = self._joined[0]
         layers = [joined.layer(rows) for rows in self._sections]
         layers[self._index]._load_from_state_dict(*arguments)
@@ -121,6 +121,7 @@ def _traits(layer: Any) -> tuple[Any, ...] | None:
     """What layers must share to be joined; None for one that cannot be."""
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
         return None
+    own: tuple[Any, ...]
     if type(layer) is nn.Linear and is_linear(layer):
         own = layer.weight.dtype, layer.weight.device
     elif isinstance(layer, QuantizedLinear) and type(layer).__module__.startswith(__package__):

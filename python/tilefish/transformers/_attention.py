@@ -31,7 +31,7 @@ _IRRELEVANT = frozenset({
 _IRRELEVANT_STARTS = ("output_", "decoder_", "pixel_", "image_", "video_", "vision_", "audio_")
 
 
-def _is_irrelevant(name: str, value: object) -> bool:
+def is_irrelevant(name: str, value: object) -> bool:
     # A Cache has given its keys by now. Continuous batching's paged cache has not, and is no Cache.
     return (
         value is None
@@ -84,7 +84,7 @@ def _pytorch_attention(
 
 def refuse_unknown(module: nn.Module, keywords: dict[str, Any]) -> None:
     for name, given in keywords.items():
-        if not _is_irrelevant(name, given):
+        if not is_irrelevant(name, given):
             raise NotImplementedError(
                 f"{type(module).__name__} was given {name}=, which Tilefish's attention does not "
                 "know and which could change the result; use another attn_implementation"

@@ -56,6 +56,6 @@ class TilefishConfig(QuantizationConfigMixin):
         settings = {name: x for name, x in config_dict.items() if name != "quant_method"}
         if isinstance(settings.get("scale_dtype"), str):
             settings["scale_dtype"] = getattr(torch, settings["scale_dtype"])
-        config = cls(**settings)
+        config: Any = cls(**settings)
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

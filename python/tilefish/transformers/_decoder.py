@@ -9,7 +9,8 @@ from transformers.cache_utils import DynamicLayer, StaticLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import add_rms_norm, attention, attention_varlen, kv_append
-from ._attention import NAME, refuse_unknown
+from ..nn import GatedMLP
+from ._attention import NAME, is_irrelevant
 
 _NAMES = (NAME, f"paged|{NAME}")
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -29,7 +30,8 @@ class Step:
         self.rotary: tuple[Tensor, Tensor] | None = None
         self.places: dict[int, tuple[Tensor, Tensor]] = {}
         self.spans: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self.checked = False
+        self.is_named: bool | None = None
+        self.is_usual: bool | None = None
 
 
 class _Room:
@@ -131,10 +133,9 @@ def _writable(cache: Any, index: int, x: Tensor) -> Any:
         if cache.layer_class_to_replicate is not DynamicLayer:
             return None
         cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), index + 1))
-    held = cache.layers[index]
-    if type(held) is StaticLayer or (
-        type(held) is DynamicLayer and not torch.compiler.is_compiling()
-    ):
+    held: Any = cache.layers[index]
+    kind = type(held)
+    if kind is StaticLayer or (kind is DynamicLayer and not torch.compiler.is_compiling()):
         return held if not held.is_initialized or held.keys.dtype == x.dtype else None
     return None
 
@@ -162,8 +163,13 @@ def _attend(
         options["q_norm"], options["k_norm"] = children["q_norm"].weight, children["k_norm"].weight
         options["eps"] = children["q_norm"].variance_epsilon
 
-    is_packed = keywords.get("cu_seq_lens_q") is not None
-    held = None if windowed or is_packed else _writable(cache, module.layer_idx, x)
+    if step.is_usual is None:  # the attention function serves, or refuses, any other call
+        step.is_usual = (
+            all(is_irrelevant(name, given) for name, given in keywords.items())
+            and keywords.get("cu_seq_lens_q") is None
+            and getattr(module.config, "is_causal", True)
+        )
+    held = _writable(cache, module.layer_idx, x) if step.is_usual and not windowed else None
     if held is None:
         turned = k.new_empty(k.shape)
         slots = torch.arange(len(k), device=k.device)
@@ -175,9 +181,6 @@ def _attend(
         out: Tensor = function(module, q, k, v, mask, scaling=module.scaling, **keywords)[0]
         return out
 
-    if not step.checked:
-        refuse_unknown(module, keywords)
-        step.checked = True
     keys, values, slots, lengths = _open(held, step, k, batch, count)
     turned_q = kv_append(k, v, keys, values, slots, **options)
     padding = keywords.get("tilefish_padding")
@@ -199,18 +202,19 @@ def forward(layer: Any, shape: Shape, hidden_states: Tensor, *args: Any, **keywo
     module = children["self_attn"]
     # transformers has had both names for the cache.
     name = "past_key_values" if "past_key_values" in keywords else "cache"
-    cache = keywords.get(name)
+    cache, step = keywords.get(name), keywords.pop("tilefish_step", None) or Step()
+    if step.is_named is None:  # a config is slow to ask
+        step.is_named = module.config._attn_implementation in _NAMES
     if (
         args
         or layer.training
         or hidden_states.dtype not in _HALF_TYPES
         or not (cache is None or isinstance(cache, Cache))
-        or module.config._attn_implementation not in _NAMES
+        or not step.is_named
         or torch.is_autocast_enabled(hidden_states.device.type)
     ):
         return type(layer).forward(layer, hidden_states, *args, **keywords)
     keywords.pop(name, None)
-    step = keywords.pop("tilefish_step", None) or Step()
     batch, count, width = hidden_states.shape
     rows = hidden_states.reshape(batch * count, width)
     first, second = children["input_layernorm"], children["post_attention_layernorm"]
@@ -218,7 +222,11 @@ def forward(layer: Any, shape: Shape, hidden_states: Tensor, *args: Any, **keywo
     attended = _attend(module, shape, normed, batch, count, cache, step, keywords)
     projected = module._modules["o_proj"](attended.reshape(batch * count, -1))
     normed, rows = add_rms_norm(projected, rows, second.weight, second.variance_epsilon)
-    return rows.view(batch, count, width) + children["mlp"](normed.view(batch, count, width))
+    mlp = children["mlp"]
+    if isinstance(mlp, GatedMLP) and not (mlp._forward_hooks or mlp._forward_pre_hooks):
+        out = rows + mlp(normed)  # which spares both products their reshaping
+        return out.view(batch, count, width)
+    return rows.view(batch, count, width) + mlp(normed.view(batch, count, width))
 
 
 def with_step(_: Any, args: Any, keywords: dict[str, Any]) -> Any:

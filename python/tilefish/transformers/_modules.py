@@ -59,7 +59,8 @@ def put_linear(model: nn.Module, name: str, weight: Quantized, precision: Any) -
     dense: Any = model.get_submodule(name)
     parent, _, child = name.rpartition(".")
     layer: QuantizedLinear
-    if child in _children_read(type(model.get_submodule(parent))):
+    owner: type = type(model.get_submodule(parent))
+    if child in _children_read(owner):
         layer = DecodingLinear(weight, dense.bias, precision=precision)
         holder = torch.empty(0, dtype=dense.weight.dtype, device=weight.device)
         layer.register_buffer("dtype_holder", holder, persistent=False)

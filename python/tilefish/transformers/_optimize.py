@@ -140,9 +140,8 @@ def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
     own_inputs = "prepare_inputs_for_generation" in vars(model)
     if done and _is_stock(model, "ForCausalLM") and not own_inputs:
         prepare: Any = partial(_decoder.prepare_inputs, model)
-        prepare.__wrapped__ = type(
-            model
-        ).prepare_inputs_for_generation  # generate reads its signature
+        kind: Any = type(model)
+        prepare.__wrapped__ = kind.prepare_inputs_for_generation  # generate reads its signature
         model.prepare_inputs_for_generation = prepare
     for reason, layers in left.items():
         warnings.warn(f"{', '.join(layers)}: left alone, since {reason}", stacklevel=2)

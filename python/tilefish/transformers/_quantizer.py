@@ -30,6 +30,8 @@ _FOUR_BITS = {dialect.format for dialect in dialects.DIALECTS}
 class Quantizer(HfQuantizer):
     """`settings` are those that the checkpoint's config holds."""
 
+    quantization_config: TilefishConfig
+
     def __init__(self, quantization_config: TilefishConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.settings: dict[str, Any] | None = kwargs.get("settings")
@@ -87,7 +89,7 @@ class Quantizer(HfQuantizer):
             headers |= read_headers(files[-1:])
         tensors = {name: x for header in headers.values() for name, x in header.items()}
         folder = Path(files[0]).parent if files else None
-        own_file = folder and modelopt_settings(folder)
+        own_file = modelopt_settings(folder) if folder else None
         if own_file:
             dialects.dialects_of(own_file)
         layers = list(quantised_layers(tensors, self.settings or own_file))
@@ -206,7 +208,8 @@ def choosing_ours(choose: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(config: Any, asked: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(asked, dict) and asked.get("quant_method") == NAME:
             asked = TilefishConfig.from_dict(asked)
-        named = asked is None and config._attn_implementation in (NAME, f"paged|{NAME}")
+        attention = config.get_text_config(decoder=True)._attn_implementation
+        named = asked is None and attention in (NAME, f"paged|{NAME}")
         settings = _stored_settings(config) if named or isinstance(asked, TilefishConfig) else None
         if named and not kwargs.get("gguf_file") and _serves(config, settings):
             asked = TilefishConfig()

@@ -95,7 +95,11 @@ def _stacked(experts: Experts, interleaved: bool) -> dict[str, dict[str, Tensor]
     factor = gate.pop("weight_scale_2")
     if gate.keys() | {"weight_scale_2"} != up.keys() or not factor.equal(up["weight_scale_2"]):
         return None
-    both = {x: torch.stack([gate[x], up[x]], 1 + interleaved).flatten(1, 2) for x in gate}
+    both = {}
+    for part, x in gate.items():
+        held = torch.uint8 if x.dtype == _E4M3 else x.dtype  # PyTorch 2.5 cannot stack FP8
+        pair = torch.stack([x.view(held), up[part].view(held)], 1 + interleaved)
+        both[part] = pair.flatten(1, 2).view(x.dtype)
     return {
         "gate_up_proj": both | {"weight_scale_2": factor},
         "down_proj": _parts(experts.down_proj),
@@ -121,7 +125,7 @@ class _Writer:
 
     def layer(self, name: str, matrix: Quantized, parts: dict[str, Tensor]) -> None:
         weights = _weight_settings(matrix, "weight_zero_point" in parts)
-        group = {"weights": weights, "input_activations": None, "targets": []}
+        group: dict[str, Any] = {"weights": weights, "input_activations": None, "targets": []}
         if self.method == "compressed-tensors":
             parts = _compressed(name, matrix.format, parts)
             group["format"] = _COMPRESSED[matrix.format].schemes[0]
@@ -158,7 +162,8 @@ class _Writer:
         rules = getattr(self.model, "_weight_conversions", None)
         if rules is None:
             rules = get_model_conversion_mapping(self.model, add_legacy=False)
-        undone = [x.reverse_transform() for x in reversed(rules) if isinstance(x, WeightRenaming)]
+        renamings: list[Any] = [x for x in reversed(rules) if isinstance(x, WeightRenaming)]
+        undone = [x.reverse_transform() for x in renamings]
         stored = (rename_source_key(f"{name}.weight", undone, [])[0] for name in names)
         return sorted({*names, *(name.removesuffix(".weight") for name in stored)})
 
