@@ -1,0 +1,80 @@
+"""Runs a real engine in a fork of this process, which has paid for the imports once."""
+
+import logging
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import transformers
+import vllm.v1.worker.cpu_worker  # noqa: F401
+from checkpoints import VOCABULARY
+from vllm import LLM, SamplingParams
+from vllm.model_executor.models import registry
+
+# A step holds 48 tokens, so long prompts come in chunks, beside other requests' decodes.
+SMALL = {
+    "dtype": "float16", "skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 256,
+    "block_size": 16, "max_num_batched_tokens": 48, "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 16 << 20, "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False}, "max_logprobs": VOCABULARY,
+}  # fmt: skip
+NEW_TOKENS = 4
+
+
+def _call(work, variables, args):
+    os.environ.update(variables)
+    registry._run_in_subprocess = lambda inspect: inspect()  # which would import all again
+    return work(*args)
+
+
+def forked(work, *args, **variables):
+    """work(*args), with these environment variables and vLLM's global state untouched."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_call, work, variables, args).result()
+
+
+def start(folder, **options):
+    """An engine, and the lines that the plug-in logged in this process."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("vllm.tilefish").addHandler(handler)
+    return LLM(str(folder), **SMALL | options), lines
+
+
+def prompts(lengths=(3, 40, 70)):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+
+
+def generate(llm, prompts, new_tokens=NEW_TOKENS, logprobs=VOCABULARY):
+    """For each prompt: its tokens, the new ones, each step's log-probabilities, the cached count."""
+    sampling = SamplingParams(
+        temperature=0, max_tokens=new_tokens, logprobs=logprobs, ignore_eos=True, detokenize=False
+    )
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return [
+        (
+            done.prompt_token_ids,
+            list(done.outputs[0].token_ids),
+            [{token: x.logprob for token, x in step.items()} for step in done.outputs[0].logprobs],
+            done.num_cached_tokens,
+        )
+        for done in llm.generate(requests, sampling, use_tqdm=False)
+    ]
+
+
+@torch.no_grad()
+def largest_gap(twin, results):
+    """Between any log-probability that the engine gave and transformers' in fp32."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        twin, dtype=torch.float32, attn_implementation="eager"
+    )
+    gaps = []
+    for prompt, new, steps, _ in results:
+        logits = model(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
+        for expected, step in zip(logits.log_softmax(-1), steps, strict=True):
+            gaps.append(expected[list(step)] - torch.tensor(list(step.values())))
+    gap = torch.cat(gaps).abs().max().item()
+    print(f"The largest gap is {gap:.4f}")
+    return gap
