@@ -34,9 +34,8 @@ MODELS = {
         "v_head_dim": 32, "routed_scaling_factor": 1.5, "topk_method": "noaux_tc",
         "scoring_func": "sigmoid", "num_nextn_predict_layers": 0, **ROUTED,
     },
-    "bloom": {},
+    "bloom": {"tie_word_embeddings": True},
 }  # fmt: skip
-UNQUANTIZED = ["lm_head", "model.layers.1.mlp.gate"]
 
 
 def _dense(architecture, folder):
@@ -54,10 +53,13 @@ def _settings(kind, layers, options):
     if kind == "modelopt-mixed":
         listed = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in layers}
         return config | {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    if kind == "gptq":
+        return config | {"modules_in_block_to_quantize": ["_proj", "mlp.experts"]}
     if kind == "compressed-nvfp4":
         group = config["config_groups"]["0"]
         group["input_activations"] = group["weights"] | {"dynamic": "local"}
-    return config | {"ignore": UNQUANTIZED}
+    routers = {name.replace("experts", "gate") for name in layers if name.endswith("experts")}
+    return config | {"ignore": ["lm_head", *routers]}
 
 
 def _quantize(kind, dense, options):

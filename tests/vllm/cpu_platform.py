@@ -1,5 +1,7 @@
 """Lets vLLM's CUDA wheel run on a CPU, with none of its compiled code. Only the tests load it."""
 
+import os
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -26,6 +28,13 @@ class Platform(CpuPlatform):
     @classmethod
     def get_cpu_architecture(cls):
         return CpuArchEnum.OTHER  # x86 would ask for compiled kernels
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """Lets a test fork its ranks, which spares each one the imports."""
+        method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        super().check_and_update_config(vllm_config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method
 
     @classmethod
     def import_kernels(cls):

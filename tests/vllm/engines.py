@@ -1,12 +1,14 @@
 """Runs a real engine in a fork of this process, which has paid for the imports once."""
 
-import logging
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import transformers
+import vllm.model_executor.models.transformers
+import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker  # noqa: F401
 from checkpoints import VOCABULARY
 from vllm import LLM, SamplingParams
@@ -20,6 +22,7 @@ SMALL = {
     "kernel_config": {"enable_jit_warmup": False}, "max_logprobs": VOCABULARY,
 }  # fmt: skip
 NEW_TOKENS = 4
+FP16, BF16 = 0.02, 0.1  # the largest gap allowed
 
 
 def _call(work, variables, args):
@@ -35,11 +38,15 @@ def forked(work, *args, **variables):
 
 
 def start(folder, **options):
-    """An engine, and the lines that the plug-in logged in this process."""
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("vllm.tilefish").addHandler(handler)
-    return LLM(str(folder), **SMALL | options), lines
+    options = SMALL | options
+    # Even an eager engine compiles some helpers, which takes a C++ compiler and most of a minute.
+    torch._dynamo.config.disable = options["enforce_eager"]
+    return LLM(str(folder), **options)
+
+
+def logged(text):
+    """The plug-in's lines in an engine's output."""
+    return re.findall(r"\] Tilefish [\d.]+, (.*)", text)
 
 
 def prompts(lengths=(3, 40, 70)):
@@ -48,7 +55,7 @@ def prompts(lengths=(3, 40, 70)):
 
 
 def generate(llm, prompts, new_tokens=NEW_TOKENS, logprobs=VOCABULARY):
-    """For each prompt: its tokens, the new ones, each step's log-probabilities, the cached count."""
+    """Each prompt's tokens, the new ones, their log-probabilities, and the cached count."""
     sampling = SamplingParams(
         temperature=0, max_tokens=new_tokens, logprobs=logprobs, ignore_eos=True, detokenize=False
     )

@@ -2,36 +2,47 @@
 
 import checkpoints
 import pytest
-from engines import forked, generate, largest_gap, prompts, start
+from engines import BF16, FP16, forked, generate, largest_gap, logged, prompts, start
 
-FP16, BF16 = 0.03, 0.2  # the largest gap allowed
+ALL = {"TILEFISH_VLLM": "all"}
 
 
-def held_bytes(model):
-    """Those of 4-bit layers' tensors, for each weight that they hold."""
+def check_one_copy(model):
     layers = [module for module in model.modules() if hasattr(module, "tilefish")]
     tensors = [x for layer in layers for x in (*layer.parameters(), *layer.buffers())]
-    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
+    held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
     weights = [m for layer in layers for m in layer.modules() if hasattr(m, "matrix")]
-    return sum(storages.values()), sum(m.matrix.nbytes for m in weights)
+    assert sum(held.values()) <= 1.1 * sum(m.matrix.nbytes for m in weights)  # biases are the rest
 
 
-def run(folder, architecture, kind=None, storage=None, options=None):
-    served, twin = checkpoints.write(folder, architecture, kind, **storage or {})
-    llm, lines = start(served, **options or {})
-    gap = largest_gap(twin, generate(llm, prompts()))
-    (held, packed), *_ = llm.apply_model(held_bytes)
-    assert held <= 1.15 * packed, "a second copy of the weights stays"
-    (line,) = lines
-    print(line)
-    return gap, line
+def compare(folder, architecture, kind, storage, options):
+    served, twin = checkpoints.write(folder, architecture, kind, **storage)
+    llm = start(served, **options)
+    results = generate(llm, prompts())
+    if "tensor_parallel_size" in options:
+        llm.llm_engine.engine_core.shutdown()
+    else:
+        llm.apply_model(check_one_copy)
+    return largest_gap(twin, results)
 
 
-def test_window_and_softcap(tmp_path):
-    options = {"dtype": "bfloat16", "attention_backend": "CUSTOM"}
-    gap, line = forked(run, tmp_path, "gemma2", "modelopt", None, options, TILEFISH_VLLM="all")
+@pytest.fixture
+def run(tmp_path, capfd):
+    """Returns the largest gap, and the plug-in's one line."""
+
+    def run(architecture, kind=None, storage=None, variables=ALL, **options):
+        gap = forked(compare, tmp_path, architecture, kind, storage or {}, options, **variables)
+        print(output := capfd.readouterr().out)
+        (line,) = logged(output)
+        return gap, line
+
+    return run
+
+
+def test_window_and_softcap(run):
+    gap, line = run("gemma2", "modelopt", dtype="bfloat16", attention_backend="CUSTOM")
     assert gap < BF16
-    assert line.endswith(
+    assert line == (
         "exact precision, took 2 attention layers, 2 gated linear layers (ModelOpt NVFP4), "
         "6 linear layers (ModelOpt NVFP4); left to vLLM nothing."
     )
@@ -45,13 +56,12 @@ def test_window_and_softcap(tmp_path):
         ("compressed-nvfp4", {}, "compressed-tensors NVFP4"),
         ("compressed-mxfp4", {}, "compressed-tensors MXFP4"),
         ("compressed-int4", {"group": 64}, "compressed-tensors INT4"),
-        ("compressed-int4", {"group": None, "symmetric": False}, "compressed-tensors INT4"),
         ("gptq", {}, "GPTQ"),
         ("awq", {"symmetric": False}, "AWQ"),
     ],
 )
-def test_linears_and_experts_of_each_dialect(tmp_path, kind, storage, name):
-    gap, line = forked(run, tmp_path, "qwen3_moe", kind, storage, TILEFISH_VLLM="all")
+def test_linears_and_experts_of_each_dialect(run, kind, storage, name):
+    gap, line = run("qwen3_moe", kind, storage)
     linears, left = (3, 3) if kind == "modelopt-mixed" else (5, 1)
     assert gap < FP16
     assert (
@@ -60,21 +70,45 @@ def test_linears_and_experts_of_each_dialect(tmp_path, kind, storage, name):
     ) in line
 
 
-def test_sinks_and_clamped_experts(tmp_path):
-    options = {"dtype": "bfloat16"}
-    gap, line = forked(run, tmp_path, "gpt_oss", "gpt-oss", None, options, TILEFISH_VLLM="all")
+def test_sinks_and_clamped_experts(run):
+    gap, line = run("gpt_oss", "gpt-oss", dtype="bfloat16")
     assert gap < BF16
     assert "took 2 attention layers, 2 expert layers (gpt-oss MXFP4);" in line
 
 
-def test_mla_keeps_its_kernel_beside_our_weights(tmp_path):
-    gap, line = forked(run, tmp_path, "deepseek_v3", "modelopt", TILEFISH_VLLM="all")
+def test_mla_keeps_its_kernel_beside_our_weights(run):
+    gap, line = run("deepseek_v3", "modelopt")
     assert gap < FP16
     assert "took 1 expert layer (ModelOpt NVFP4), 2 gated linear layers" in line
     assert "left to vLLM 2 attention layers (MLA)" in line
 
 
-def test_biases_in_a_model_that_runs_through_transformers(tmp_path):
-    gap, line = forked(run, tmp_path, "llama", "compressed-nvfp4", TILEFISH_VLLM="all")
+def test_biases_in_a_model_that_runs_through_transformers(run):
+    gap, line = run("llama", "compressed-nvfp4")
     assert gap < FP16
     assert "took 2 attention layers, 2 gated linear layers" in line
+
+
+def test_torch_compile(run):
+    gap, line = run("qwen3_moe", "modelopt", enforce_eager=False)
+    assert gap < FP16
+    assert "took 2 attention layers, 1 expert layer" in line
+
+
+@pytest.mark.parametrize(
+    "architecture, kind, storage, options",
+    [
+        ("qwen3_moe", "modelopt", {}, {"enable_expert_parallel": True}),
+        ("qwen3_moe", "modelopt", {}, {}),
+        ("qwen3_moe", "awq", {"symmetric": False}, {}),
+        ("qwen3_moe", "compressed-int4", {"group": None, "symmetric": False}, {}),
+        ("gpt_oss", "gpt-oss", {}, {"dtype": "bfloat16"}),  # three blocks for two ranks
+    ],
+    ids=["expert", "tensor", "tensor-awq", "tensor-whole-rows", "tensor-gpt-oss"],
+)
+def test_two_ranks(run, architecture, kind, storage, options):
+    variables = ALL | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    gap, line = run(architecture, kind, storage, variables, tensor_parallel_size=2, **options)
+    assert gap < (BF16 if "dtype" in options else FP16)
+    assert "took 2 attention layers" in line
+    assert "expert layer" in line.partition(";")[0]

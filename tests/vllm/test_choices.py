@@ -1,0 +1,140 @@
+"""The variables, the version check, and the layers that keep vLLM's kernels."""
+
+import sys
+from unittest import mock
+
+import checkpoints
+import pytest
+import vllm
+from engines import FP16, SMALL, forked, generate, largest_gap, logged, prompts, start
+from vllm.engine.arg_utils import EngineArgs
+from vllm.plugins import load_general_plugins
+
+import tilefish
+
+
+def plugin_modules():
+    for name in [name for name in sys.modules if name.startswith("tilefish.vllm")]:
+        del sys.modules[name]
+    load_general_plugins()
+    return {name for name in sys.modules if name.startswith("tilefish.vllm")}
+
+
+def test_unset_it_loads_no_hook():
+    assert forked(plugin_modules) == {"tilefish.vllm", "tilefish.vllm._settings"}
+
+
+@pytest.mark.parametrize(
+    "variables, message",
+    [
+        ({"TILEFISH_VLLM": "1"}, "TILEFISH_VLLM is '1'; expected all, attention or weights"),
+        ({"TILEFISH_VLLM": "all", "TILEFISH_VLLM_PRECISION": "fp4"}, "PRECISION is 'fp4'"),
+    ],
+)
+def test_a_bad_variable_stops_the_engine(variables, message):
+    with pytest.raises(ValueError, match=message):
+        forked(load_general_plugins, **variables)
+
+
+@pytest.mark.parametrize("version", ["0.34.2", "0.36.0rc1", "0.350.0", "dev"])
+def test_an_untested_vllm_is_refused_only_if_asked(monkeypatch, version):
+    monkeypatch.setattr(vllm, "__version__", version)
+    forked(load_general_plugins)
+    with pytest.raises(RuntimeError, match=rf"vLLM is {version}, but .* only with vLLM 0\.35"):
+        forked(load_general_plugins, TILEFISH_VLLM="attention")
+
+
+def compile_key():
+    load_general_plugins()
+    return vllm.envs.compile_factors().get("TILEFISH_VLLM")
+
+
+def test_each_setting_has_its_own_compiled_graphs():
+    settings = [("", ""), ("all", ""), ("all", "fp8"), ("weights", ""), ("attention", "")]
+    keys = {forked(compile_key, TILEFISH_VLLM=a, TILEFISH_VLLM_PRECISION=b) for a, b in settings}
+    assert len(keys) == len(settings)
+
+
+def precisions(folder):
+    served, twin = checkpoints.write(folder, "qwen3_moe", "modelopt")
+    llm = start(served)
+    with (
+        mock.patch.object(tilefish, "gemm", wraps=tilefish.gemm) as gemm,
+        mock.patch.object(tilefish.nn._quantized, "moe", wraps=tilefish.moe) as moe,
+    ):
+        gap = largest_gap(twin, generate(llm, prompts((20,)), new_tokens=2))
+    return gap, [{call.kwargs["precision"] for call in f.call_args_list} for f in (gemm, moe)]
+
+
+def test_weights_alone_in_fp8_precision(tmp_path, capfd):
+    variables = {"TILEFISH_VLLM": "weights", "TILEFISH_VLLM_PRECISION": "fp8"}
+    gap, asked = forked(precisions, tmp_path, **variables)
+    print(output := capfd.readouterr().out)
+    assert gap < 0.5
+    assert asked == [{"fp8"}, {"fp8"}]
+    assert logged(output)[0].startswith("fp8 precision, took 1 expert layer")
+    assert "left to vLLM 2 attention layers (TILEFISH_VLLM=weights)" in output
+
+
+def alibi(folder):
+    served, twin = checkpoints.write(folder, "bloom")
+    return largest_gap(twin, generate(start(served), prompts((20,)), new_tokens=2))
+
+
+def test_alibi_runs_on_the_stock_kernel(tmp_path, capfd):
+    assert forked(alibi, tmp_path, TILEFISH_VLLM="all") < FP16
+    assert "left to vLLM 2 attention layers (alibi_slopes)" in capfd.readouterr().out
+
+
+def describe(folder, kind, storage, options):
+    """Builds a model. vLLM has no 4-bit kernel for this platform, so stand-ins mark its choices."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+    from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+    from vllm.model_executor.model_loader import get_model
+
+    def stock(config, layer, prefix):
+        if isinstance(layer, RoutedExperts):
+            return type("Stock", (UnquantizedFusedMoEMethod,), {})(layer.moe_config)
+        is_linear = isinstance(layer, LinearBase)
+        return type("Stock", (UnquantizedLinearMethod,), {})() if is_linear else None
+
+    AutoAWQConfig.get_quant_method = stock
+    served, _ = checkpoints.write(folder, "qwen3_moe", kind, **storage)
+    config = EngineArgs(str(served), load_format="dummy", **SMALL | options).create_engine_config()
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        initialize_model_parallel()
+        get_model(vllm_config=config)
+
+
+@pytest.mark.parametrize(
+    "parts, group, options, left",
+    [
+        ("attention", 32, {}, "1 expert layer (TILEFISH_VLLM=attention)"),
+        ("all", 16, {}, "1 expert layer (group_size is 16; expected 32 or 64 or 128 or -1)"),
+        ("all", 128, {}, "1 expert layer (K = 64 is no multiple of 128)"),
+        ("all", 32, {"enable_lora": True}, "1 expert layer (LoRA)"),
+        ("all", 32, {"kv_cache_dtype": "fp8"}, "2 attention layers (a cache in fp8)"),
+        ("all", 32, {"attention_backend": "TRITON_ATTN"}, "(the back end is set to TRITON_ATTN)"),
+    ],
+    ids=["attention", "group", "short", "lora", "fp8-cache", "back-end"],
+)
+def test_the_log_says_why_a_layer_is_left(tmp_path, capfd, parts, group, options, left):
+    forked(describe, tmp_path, "awq", {"group": group}, options, TILEFISH_VLLM=parts)
+    print(output := capfd.readouterr().out)
+    (line,) = logged(output)
+    assert left in line.partition("; left to vLLM")[2]
+
+
+def reload(folder):
+    served, _ = checkpoints.write(folder, "llama", "modelopt")
+    start(served).collective_rpc("reload_weights")
+
+
+def test_reloading_weights_is_refused(tmp_path):
+    """A captured graph would go on reading the old ones."""
+    with pytest.raises(NotImplementedError, match="cannot reload weights"):
+        forked(reload, tmp_path, TILEFISH_VLLM="all")
