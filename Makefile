@@ -2,6 +2,7 @@
 
 BUILD ?= build
 VENV ?= .venv
+VLLM_VENV ?= $(VENV)/vllm
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
@@ -19,7 +20,7 @@ need = PYTHON=$(PYTHON) scripts/need.sh
 configure = cmake -S . -B $(1) -DTILEFISH_TESTS=OFF -DTILEFISH_PYTHON=OFF $(2) $(CMAKE_FLAGS)
 compile = $(call configure,$(BUILD),$(1)) && cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: build run test test-c test-python test-oldest lint clean tools
+.PHONY: build run test test-c test-python test-oldest test-vllm lint clean tools
 .NOTPARALLEL:
 
 build: tools
@@ -53,6 +54,13 @@ test-oldest: tools
 	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/oldest/bin/python -m pytest -m "not cuda" \
 	    $(patsubst %,tests/python/test_%.py,compile block_sparse nn route_sdpa released \
 	    from_pretrained load_model saving optimize batching)
+
+# vLLM pins its own PyTorch, so it has its own environment. The extension serves both.
+test-vllm: tools
+	@$(need) python c++
+	$(PYTHON) scripts/make_venv.py $(VENV) test
+	$(call compile,$(with_python))
+	tests/vllm/run.sh $(PYTHON) $(VLLM_VENV) $(BUILD)
 
 lint: tools
 	@$(need) cmocka python clang-format clang-tidy

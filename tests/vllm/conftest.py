@@ -34,7 +34,7 @@ def _entry_points(folder):
 
 _scratch = tempfile.TemporaryDirectory(prefix="tilefish-vllm-")
 _entry_points(Path(_scratch.name))
-_paths = [_scratch.name, str(HERE), str(HERE.parent / "python")]
+_paths = [_scratch.name, str(HERE), str(HERE.parent / "python"), str(HERE.parents[1] / "bench")]
 sys.path += _paths
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_paths]))
 os.environ |= PRIVATE | ON_THE_CPU | {"VLLM_CACHE_ROOT": f"{_scratch.name}/cache"}

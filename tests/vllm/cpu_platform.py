@@ -45,4 +45,5 @@ class Platform(CpuPlatform):
         """vLLM's own attention, where Tilefish leaves a layer. Triton interprets it."""
         if attn_selector_config.use_mla:
             return AttentionBackendEnum.CPU_MLA.get_path()
+        torch.cuda.get_device_capability = lambda device=None: (9, 0)  # it picks a tile by this
         return AttentionBackendEnum.TRITON_ATTN.get_path()

@@ -28,6 +28,8 @@ FP16, BF16 = 0.02, 0.1  # the largest gap allowed
 def _call(work, variables, args):
     os.environ.update(variables)
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import all again
+    # Even an eager engine compiles some helpers, which takes a C++ compiler and most of a minute.
+    torch._dynamo.config.disable = True
     return work(*args)
 
 
@@ -39,7 +41,6 @@ def forked(work, *args, **variables):
 
 def start(folder, **options):
     options = SMALL | options
-    # Even an eager engine compiles some helpers, which takes a C++ compiler and most of a minute.
     torch._dynamo.config.disable = options["enforce_eager"]
     return LLM(str(folder), **options)
 

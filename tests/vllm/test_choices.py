@@ -90,14 +90,15 @@ def describe(folder, kind, storage, options):
     """Builds a model. vLLM has no 4-bit kernel for this platform, so stand-ins mark its choices."""
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
-    from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
     from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
     from vllm.model_executor.model_loader import get_model
 
     def stock(config, layer, prefix):
         if isinstance(layer, RoutedExperts):
-            return type("Stock", (UnquantizedFusedMoEMethod,), {})(layer.moe_config)
+            idle = dict.fromkeys(FusedMoEMethodBase.__abstractmethods__, mock.Mock())
+            return type("Stock", (FusedMoEMethodBase,), idle)(layer.moe_config)
         is_linear = isinstance(layer, LinearBase)
         return type("Stock", (UnquantizedLinearMethod,), {})() if is_linear else None
 

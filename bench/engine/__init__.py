@@ -1,0 +1,1 @@
+"""Times whole vLLM engines, with and without Tilefish."""
