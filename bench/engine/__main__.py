@@ -104,8 +104,9 @@ def report(results: dict[str, dict[str, Any]]) -> None:
         print(f"{name}: first token at {result['first_token_s']:.1f} s;", *result["kernels"])
         compared = result is not first and "error" not in first
         if compared and name.split("-")[0] == first_name.split("-")[0]:
-            result["largest_gap"] = largest_gap(result["answers"], first["answers"])
-            print(f"  log-probabilities are within {result['largest_gap']} of {first_name}'s")
+            gap = result["largest_gap"] = largest_gap(result["answers"], first["answers"])
+            verdict = "have NO token in common with" if gap is None else f"are within {gap:.3f} of"
+            print(f"  log-probabilities {verdict} {first_name}'s")
         for case, row in result["cases"].items():
             decode, whole = row["decode_tokens_per_s"], row["whole_s"]
             line = f"  {case}: decode {decode:.0f} tokens/s, whole {whole:.3f} s"

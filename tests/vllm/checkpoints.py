@@ -34,6 +34,14 @@ MODELS = {
         "v_head_dim": 32, "routed_scaling_factor": 1.5, "topk_method": "noaux_tc",
         "scoring_func": "sigmoid", "num_nextn_predict_layers": 0, **ROUTED,
     },
+    "llama4_text": {
+        "num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size_mlp": 128,
+        "attention_chunk_size": 32, "no_rope_layers": [1, 0],
+    },
+    "nemotron_h": {
+        "layers_block_type": ["attention", "moe"], "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 64, **ROUTED,
+    },
     "bloom": {"tie_word_embeddings": True},
 }  # fmt: skip
 
@@ -58,8 +66,21 @@ def _settings(kind, layers, options):
     if kind == "compressed-nvfp4":
         group = config["config_groups"]["0"]
         group["input_activations"] = group["weights"] | {"dynamic": "local"}
-    routers = {name.replace("experts", "gate") for name in layers if name.endswith("experts")}
+    stacks = {name for name in layers if name.endswith("experts")}
+    routers = [name.replace("experts", router) for name in stacks for router in ("gate", "router")]
     return config | {"ignore": ["lm_head", *routers]}
+
+
+def _unstacked(kind, name, weights):
+    """Llama 4's experts as a layer each. Their values replace `weights`."""
+    prefix, _, stack = name.rpartition(".")
+    projections = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
+    stored = {}
+    for i, expert in enumerate(weights):
+        for projection, weight in zip(projections, expert.chunk(len(projections)), strict=True):
+            parts, weight[:] = packing.random_layer(kind, weight.shape, weight.shape[1] ** -0.5)
+            stored |= {f"{prefix}.{i}.{projection}.{part}": x for part, x in parts.items()}
+    return stored
 
 
 def _quantize(kind, dense, options):
@@ -72,6 +93,11 @@ def _quantize(kind, dense, options):
                 kind, weight.mT.shape, size / len(weight[0]) ** 0.5
             )
             prefix, dense[name] = name, values.mT.float().contiguous()
+        elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            del stored[name]
+            stored |= _unstacked(kind, name, weight.mT)
+            layers.append(name.rpartition(".")[0])
+            continue
         elif kind != "gpt-oss" and re.search(r"_proj(_with_mqa)?\.weight$", name):
             if kind == "modelopt-mixed" and "o_proj" in name:
                 continue

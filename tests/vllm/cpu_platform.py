@@ -31,10 +31,12 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        """Lets a test fork its ranks, which spares each one the imports."""
+        """Lets a test fork its ranks, which spares each the imports, and compile as on a GPU."""
+        mode = vllm_config.compilation_config.mode
         method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(vllm_config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method
+        vllm_config.compilation_config.mode = mode
 
     @classmethod
     def import_kernels(cls):

@@ -12,6 +12,7 @@ import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker  # noqa: F401
 from checkpoints import VOCABULARY
 from vllm import LLM, SamplingParams
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.models import registry
 
 # A step holds 48 tokens, so long prompts come in chunks, beside other requests' decodes.
@@ -42,6 +43,8 @@ def forked(work, *args, **variables):
 def start(folder, **options):
     options = SMALL | options
     torch._dynamo.config.disable = options["enforce_eager"]
+    # This pass rewrites only vLLM's CUDA operators, and fails where they do not exist.
+    FixFunctionalizationPass.__call__ = lambda self, graph: None
     return LLM(str(folder), **options)
 
 

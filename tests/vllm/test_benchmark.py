@@ -4,11 +4,11 @@ import json
 
 import pytest
 from engine.__main__ import main
-from engines import BF16, SMALL, forked
+from engines import FP16, SMALL, forked
 
 
 def record(folder, model, *engines):
-    options = json.dumps(SMALL | {"dtype": "bfloat16"})
+    options = json.dumps(SMALL)  # in fp16: Triton's interpreter gets bf16 wrong
     words = [*engines, f"--model={model}", f"--options={options}", f"--output={folder}/out.json"]
     status = forked(
         main,
@@ -22,7 +22,7 @@ def test_our_attention_against_the_stock_engine(tmp_path):
     assert status == 0
     assert "TilefishAttention" in engines["bf16-attention"]["kernels"]
     assert "TilefishAttention" not in engines["bf16-stock"]["kernels"]
-    assert engines["bf16-attention"]["largest_gap"] < BF16
+    assert engines["bf16-attention"]["largest_gap"] < FP16
     assert engines["bf16-attention"]["cases"].keys() == {"2x8"}
 
 

@@ -1,8 +1,11 @@
 """Log-probabilities of the whole vocabulary from a real engine, against transformers in fp32."""
 
+from unittest import mock
+
 import checkpoints
 import pytest
 from engines import BF16, FP16, forked, generate, largest_gap, logged, prompts, start
+from vllm.platforms import current_platform
 
 ALL = {"TILEFISH_VLLM": "all"}
 
@@ -76,6 +79,16 @@ def test_sinks_and_clamped_experts(run):
     assert "took 2 attention layers, 2 expert layers (gpt-oss MXFP4);" in line
 
 
+@pytest.mark.parametrize("architecture", ["llama4_text", "nemotron_h"])
+def test_experts_with_weights_first_or_no_gate(run, architecture, monkeypatch):
+    # vLLM has experts with no gate only for GPUs, and checks that as it makes their config.
+    gpu = mock.Mock(wraps=current_platform, is_cuda_alike=lambda: True)
+    monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", gpu)
+    gap, line = run(architecture, "modelopt")
+    assert gap < FP16
+    assert "expert layer" in line.partition(";")[0]
+
+
 def test_mla_keeps_its_kernel_beside_our_weights(run):
     gap, line = run("deepseek_v3", "modelopt")
     assert gap < FP16
@@ -90,7 +103,10 @@ def test_biases_in_a_model_that_runs_through_transformers(run):
 
 
 def test_torch_compile(run):
-    gap, line = run("qwen3_moe", "modelopt", enforce_eager=False)
+    passes = {"fuse_act_quant": False, "fuse_norm_quant": False}  # which need vLLM's CUDA code
+    config = {"custom_ops": ["none"], "mode": "VLLM_COMPILE", "pass_config": passes}
+    config["compile_sizes"] = []
+    gap, line = run("qwen3_moe", "modelopt", enforce_eager=False, compilation_config=config)
     assert gap < FP16
     assert "took 2 attention layers, 1 expert layer" in line
 

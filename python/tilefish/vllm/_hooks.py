@@ -43,10 +43,9 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def _device_refusal() -> str | None:
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         return f"the platform {current_platform.device_name}"
-    try:
-        return None if tilefish.variants("gemm", current_platform.device_type) else "no kernels"
-    except RuntimeError as error:  # a build without CUDA, or too old a GPU or driver
-        return str(error)
+    if not tilefish.variants("gemm", current_platform.device_type):
+        return "no kernel for this GPU: see `tilefish info`"
+    return None
 
 
 def _weights_refusal() -> str | None:
@@ -133,7 +132,9 @@ class _Plugin:
 def install(settings: Settings) -> None:
     plugin = _Plugin(settings)
     # These variables key vLLM's cache of compiled graphs, which must not serve another setting's.
-    envs.environment_variables["TILEFISH_VLLM"] = lambda: f"{tilefish.__version__} {settings}"
+    key = f"{tilefish.__version__} {settings}"
+    for name in ("TILEFISH_VLLM", "TILEFISH_VLLM_PRECISION"):
+        envs.environment_variables[name] = lambda: key
     _wrap(loading, "finalize_model_weights", plugin.finish_model)
     if settings.attention:
         register_backend(AttentionBackendEnum.CUSTOM, f"{_attention.__name__}.TilefishBackend")

@@ -33,8 +33,8 @@ def refusal(layer: Any, storage: Storage) -> str | None:
 
 def _parameter(part: Part, rows: int, k: int, loader: Any) -> Any:
     row_dim = int(part.transposed)
-    options = {"output_dim": row_dim, "packed_dim": row_dim, "packed_factor": part.rows}
-    options = {"data": part.zeros(rows, k), "weight_loader": loader, **options}
+    packing = {"output_dim": row_dim, "packed_dim": row_dim, "packed_factor": part.rows}
+    options = {"data": part.zeros(rows, k), "weight_loader": loader, **packing}
     if part.columns is None:  # every rank has the whole row's
         return parameters.PackedColumnParameter(**options)
     return parameters.PackedvLLMParameter(input_dim=1 - row_dim, **options)
