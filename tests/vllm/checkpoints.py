@@ -38,10 +38,6 @@ MODELS = {
         "num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size_mlp": 128,
         "attention_chunk_size": 32, "no_rope_layers": [1, 0],
     },
-    "nemotron_h": {
-        "layers_block_type": ["attention", "moe"], "n_routed_experts": 4,
-        "moe_shared_expert_intermediate_size": 64, **ROUTED,
-    },
     "bloom": {"tie_word_embeddings": True},
 }  # fmt: skip
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -11,8 +12,10 @@ import vllm.model_executor.models.transformers
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker  # noqa: F401
 from checkpoints import VOCABULARY
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.models import registry
 
 # A step holds 48 tokens, so long prompts come in chunks, beside other requests' decodes.
@@ -46,6 +49,16 @@ def start(folder, **options):
     # This pass rewrites only vLLM's CUDA operators, and fails where they do not exist.
     FixFunctionalizationPass.__call__ = lambda self, graph: None
     return LLM(str(folder), **options)
+
+
+@contextmanager
+def configured(folder, **options):
+    """What an engine sets up before it makes layers."""
+    config = EngineArgs(str(folder), **SMALL | options).create_engine_config()
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        initialize_model_parallel()
+        yield config
 
 
 def logged(text):

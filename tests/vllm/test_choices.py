@@ -6,8 +6,7 @@ from unittest import mock
 import checkpoints
 import pytest
 import vllm
-from engines import FP16, SMALL, forked, generate, largest_gap, logged, prompts, start
-from vllm.engine.arg_utils import EngineArgs
+from engines import FP16, configured, forked, generate, largest_gap, logged, prompts, start
 from vllm.plugins import load_general_plugins
 
 import tilefish
@@ -88,8 +87,6 @@ def test_alibi_runs_on_the_stock_kernel(tmp_path, capfd):
 
 def describe(folder, kind, storage, options):
     """Builds a model. vLLM has no 4-bit kernel for this platform, so stand-ins mark its choices."""
-    from vllm.config import set_current_vllm_config
-    from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
     from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -104,10 +101,7 @@ def describe(folder, kind, storage, options):
 
     AutoAWQConfig.get_quant_method = stock
     served, _ = checkpoints.write(folder, "qwen3_moe", kind, **storage)
-    config = EngineArgs(str(served), load_format="dummy", **SMALL | options).create_engine_config()
-    with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        initialize_model_parallel()
+    with configured(served, load_format="dummy", **options) as config:
         get_model(vllm_config=config)
 
 

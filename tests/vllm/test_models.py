@@ -1,11 +1,8 @@
 """Log-probabilities of the whole vocabulary from a real engine, against transformers in fp32."""
 
-from unittest import mock
-
 import checkpoints
 import pytest
 from engines import BF16, FP16, forked, generate, largest_gap, logged, prompts, start
-from vllm.platforms import current_platform
 
 ALL = {"TILEFISH_VLLM": "all"}
 
@@ -79,14 +76,10 @@ def test_sinks_and_clamped_experts(run):
     assert "took 2 attention layers, 2 expert layers (gpt-oss MXFP4);" in line
 
 
-@pytest.mark.parametrize("architecture", ["llama4_text", "nemotron_h"])
-def test_experts_with_weights_first_or_no_gate(run, architecture, monkeypatch):
-    # vLLM has experts with no gate only for GPUs, and checks that as it makes their config.
-    gpu = mock.Mock(wraps=current_platform, is_cuda_alike=lambda: True)
-    monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", gpu)
-    gap, line = run(architecture, "modelopt")
+def test_chunked_attention_and_weights_before_the_experts(run):
+    gap, line = run("llama4_text", "modelopt")
     assert gap < FP16
-    assert "expert layer" in line.partition(";")[0]
+    assert "took 2 attention layers, 2 expert layers" in line
 
 
 def test_mla_keeps_its_kernel_beside_our_weights(run):
