@@ -113,6 +113,8 @@ def export(model, folder, kind, pattern=PROJECTIONS, stacks=None, **options):
 
 
 def load(folder, kind=transformers.AutoModelForCausalLM, **options):
+    if "device_map" in options:
+        pytest.importorskip("accelerate")
     options = {"attn_implementation": "tilefish", "output_loading_info": True} | options
     model, report = kind.from_pretrained(folder, **options)
     assert not any(report.values()), report

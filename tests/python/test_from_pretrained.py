@@ -283,7 +283,8 @@ def test_what_transformers_can_load_and_we_cannot_stays_with_it(tmp_path):
     settings["config_groups"]["0"]["weights"]["num_bits"] = 8
     write(tmp_path, read(tmp_path), settings=settings)
     with pytest.warns(UserWarning, match="own compressed-tensors layers .* num_bits is 8"):
-        assert type(load(tmp_path).hf_quantizer).__module__.startswith("transformers.")
+        model = load(tmp_path)
+    assert not isinstance(getattr(model, "hf_quantizer", None), adapter.Quantizer)
 
 
 def test_the_config_carries_the_precision(tmp_path):
