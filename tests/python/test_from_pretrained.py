@@ -72,6 +72,18 @@ def test_gpt_oss_as_published(device, tmp_path):
     check(load(tmp_path, device_map=device), wide)
 
 
+def test_experts_stacked_in_one_layers_tensors(tmp_path):
+    model = small_model("mixtral")
+    state = {name: x.float() for name, x in model.state_dict().items()}
+    stored = dict(state)
+    for name in [name for name in state if ".experts." in name]:
+        parts, values = packing.random_layer("modelopt", stored.pop(name).shape, 0.1)
+        stored |= {f"{name}.{part}": x for part, x in parts.items()}
+        state[name] = values.float()
+    write(tmp_path, stored, model.config)
+    check(load(tmp_path), dense_model(type(model), model.config, state, tmp_path / "decoded"))
+
+
 def test_a_vision_language_model(tmp_path):
     wide = export(tiny("llava"), tmp_path, "compressed-nvfp4", r"language.*_proj\.weight")
     model = load(tmp_path, transformers.AutoModel, dtype=torch.bfloat16)

@@ -75,7 +75,7 @@ def test_every_family(family):
 @pytest.mark.parametrize("global_scale", [2e-4, None], ids=["one scale", "three scales"])
 def test_decoding_goes_by_lengths(device, cache, global_scale, calls):
     model, wide = pair("qwen3", device, global_scale)
-    assert set(optimize(model).values()) == {ALL}
+    assert set(optimize(model.train()).values()) == {ALL}  # as from_config leaves it
     for side, masked in ((None, 0), ("left", 2)):
         calls.clear()
         check_generate(model, wide, *batch(side), cache)

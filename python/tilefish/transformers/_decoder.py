@@ -207,7 +207,7 @@ def forward(layer: Any, shape: Shape, hidden_states: Tensor, *args: Any, **keywo
         step.is_named = module.config._attn_implementation in _NAMES
     if (
         args
-        or layer.training
+        or (module.training and module.attention_dropout)
         or hidden_states.dtype not in _HALF_TYPES
         or not (cache is None or isinstance(cache, Cache))
         or not step.is_named

@@ -70,9 +70,9 @@ def _passes_trial(layer: Any) -> bool:
     x = (signs - 0.5).to(weight)
     tables = angles.cos().round().to(weight), angles.sin().round().to(weight)
     seen: list[Tensor] = []
-    mlp, training = layer.mlp, (layer.training, layer.self_attn.training)
+    mlp, training = layer.mlp, layer.self_attn.training
     # Rounding could change a router's choice, and both passes call the MLP alike.
-    layer.mlp, layer.training, layer.self_attn.training = nn.Identity(), False, False
+    layer.mlp, layer.self_attn.training = nn.Identity(), False
     hook = layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     try:
         for run in (layer.forward, partial(_decoder.forward, layer, shape)):
@@ -81,7 +81,7 @@ def _passes_trial(layer: Any) -> bool:
         return False
     finally:
         hook.remove()
-        layer.mlp, (layer.training, layer.self_attn.training) = mlp, training
+        layer.mlp, layer.self_attn.training = mlp, training
     flat = [y.float().flatten() for y in seen]
     return len(flat) == 4 and all(
         (got - want).norm() <= 0.03 * want.norm()

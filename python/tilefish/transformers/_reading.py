@@ -154,7 +154,9 @@ class Reading:
             rest.difference_update(layer.names)
             if place := self._place(layer.dense_name):  # else transformers reports it as unexpected
                 self._hold(place, layer)
-        for name in [x for x in rest if UNNEEDED.search(x) and x not in self._slots]:
+        for name in [
+            x for x in rest if UNNEEDED.search(x) and self._target(x)[0] not in self._slots
+        ]:
             table[self._renamed(name)] = _UNUSED
             rest.remove(name)
         self._hold_plain_experts(rest)
