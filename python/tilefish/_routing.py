@@ -35,8 +35,8 @@ def _obstacle(
     ):
         return f"type {query.dtype}"
     dims = [x.shape[-1] for x in tensors[:3]]
-    if any(dim != dims[0] or dim % 8 or not 8 <= dim <= 256 for dim in dims):
-        return "head dims that differ, or are no multiple of 8 up to 256"
+    if any(dim != dims[0] or dim % 8 or not 8 <= dim <= 512 for dim in dims):
+        return "head dims that differ, or are no multiple of 8 up to 512"
     if is_causal and attn_mask is not None:
         return "a mask with is_causal"
     return None

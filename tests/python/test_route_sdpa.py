@@ -31,7 +31,7 @@ def test_served_calls(device):
 
 
 def test_other_calls_get_pytorchs_result():
-    q, wide = randn("cpu", F16, 1, 2, 9, 32), randn("cpu", F16, 1, 1, 4, 512)
+    q, wide = randn("cpu", F16, 1, 2, 9, 32), randn("cpu", F16, 1, 1, 4, 520)
     learning = q.clone().requires_grad_()
     calls = {
         "dropout": (q, q, q, None, 0.5),

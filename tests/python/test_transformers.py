@@ -81,6 +81,13 @@ def test_encoder_and_decoder_with_position_bias():
             assert_logits(model(ids, mask, ids[:, :6]).logits, wide(ids, mask, ids[:, :6]).logits)
 
 
+def test_heads_of_512(device):
+    model = small_model("llama", num_hidden_layers=1, head_dim=512)
+    wide = eager_copy(model)
+    model.set_attn_implementation("tilefish")
+    check_prefill(model.to(device), wide, *batch("left"))
+
+
 def test_whole_model_compiles():
     model, (ids, mask) = small_model("gemma2", num_hidden_layers=1), batch("left")
     model.set_attn_implementation("tilefish")

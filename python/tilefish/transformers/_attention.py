@@ -1,6 +1,5 @@
 """The attention function that transformers calls."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from .. import attention
 from ._masks import gets_eager_masks
 
 NAME = "tilefish"
-_WIDEST_HEAD = 256  # of the kernels. Gemma 4's global layers have 512
 
 # Attention gets every keyword that the layers above it did not take. Any other is refused.
 _IRRELEVANT = frozenset({
@@ -68,20 +66,6 @@ def _with_selection(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:
     return mask & chosen if mask.dtype == torch.bool else mask.where(chosen, -torch.inf)
 
 
-def _pytorch_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any
-) -> Tensor:
-    if not torch.compiler.is_compiling():
-        warnings.warn(
-            f"layers with head dim {query.shape[-1]} use PyTorch's attention, not Tilefish's",
-            stacklevel=1,
-        )
-    out = nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True
-    )
-    return out.transpose(1, 2).contiguous()
-
-
 def refuse_unknown(module: nn.Module, keywords: dict[str, Any]) -> None:
     for name, given in keywords.items():
         if not is_irrelevant(name, given):
@@ -135,9 +119,6 @@ def attention_forward(
         mask = mask[..., : key.shape[2]]
     if indices is not None:
         mask = _with_selection(mask, indices, key.shape[2])
-    is_plain = not softcap and s_aux is None and not (causal and mask is not None)
-    if query.shape[-1] > _WIDEST_HEAD and is_plain:
-        return _pytorch_attention(query, key, value, mask, causal, scaling), None
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
