@@ -7,21 +7,9 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-
-def _mla_decode(out, q, cache, scale, table, lengths):
-    for i, length in enumerate(lengths.tolist()):
-        keys = cache.view(len(cache), -1, q.shape[-1])[table[i]].flatten(0, 1)[:length].float()
-        out[i] = (q[i].float() @ keys.T * scale).softmax(-1) @ keys[:, : out.shape[-1]]
-
-
 _operators = torch.library.Library("_C", "FRAGMENT")
 _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
 _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-_operators.define(
-    "mla_decode_kvcache(Tensor(a!) out, Tensor q, Tensor cache, float scale, Tensor table, "
-    "Tensor lengths) -> ()"
-)
-_operators.impl("mla_decode_kvcache", _mla_decode, "CPU")
 
 
 class Platform(CpuPlatform):
@@ -45,7 +33,5 @@ class Platform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         """vLLM's own attention, where Tilefish leaves a layer. Triton interprets it."""
-        if attn_selector_config.use_mla:
-            return AttentionBackendEnum.CPU_MLA.get_path()
         torch.cuda.get_device_capability = lambda device=None: (9, 0)  # it picks a tile by this
         return AttentionBackendEnum.TRITON_ATTN.get_path()

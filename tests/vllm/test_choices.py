@@ -3,12 +3,12 @@
 import sys
 from unittest import mock
 
-import checkpoints
 import pytest
 import vllm
 from engines import FP16, configured, forked, generate, largest_gap, logged, prompts, start
 from vllm.plugins import load_general_plugins
 
+import checkpoints
 import tilefish
 
 
@@ -112,10 +112,10 @@ def describe(folder, kind, storage, options):
         ("all", 16, {}, "1 expert layer (group_size is 16; expected 32 or 64 or 128 or -1)"),
         ("all", 128, {}, "1 expert layer (K = 64 is no multiple of 128)"),
         ("all", 32, {"enable_lora": True}, "1 expert layer (LoRA)"),
-        ("all", 32, {"kv_cache_dtype": "fp8"}, "2 attention layers (a cache in fp8)"),
+        ("all", 32, {"kv_cache_dtype": "fp8_e5m2"}, "2 attention layers (a cache in fp8_e5m2 with"),
         ("all", 32, {"attention_backend": "TRITON_ATTN"}, "(the back end is set to TRITON_ATTN)"),
     ],
-    ids=["attention", "group", "short", "lora", "fp8-cache", "back-end"],
+    ids=["attention", "group", "short", "lora", "e5m2", "back-end"],
 )
 def test_the_log_says_why_a_layer_is_left(tmp_path, capfd, parts, group, options, left):
     forked(describe, tmp_path, "awq", {"group": group}, options, TILEFISH_VLLM=parts)

@@ -3,7 +3,6 @@
 from itertools import product
 from unittest import mock
 
-import checkpoints
 import pytest
 import torch
 from engines import configured, forked
@@ -12,6 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 
+import checkpoints
 import packing
 
 

@@ -1,8 +1,11 @@
 """Log-probabilities of the whole vocabulary from a real engine, against transformers in fp32."""
 
-import checkpoints
 import pytest
 from engines import BF16, FP16, forked, generate, largest_gap, logged, prompts, start
+from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
+
+import checkpoints
 
 ALL = {"TILEFISH_VLLM": "all"}
 
@@ -82,11 +85,19 @@ def test_chunked_attention_and_weights_before_the_experts(run):
     assert "took 2 attention layers, 2 expert layers" in line
 
 
-def test_mla_keeps_its_kernel_beside_our_weights(run):
+def test_mla(run, monkeypatch):
+    # vLLM's own write to the latent cache, in place of its CUDA kernel.
+    monkeypatch.setattr(MLACommonImpl, "do_kv_cache_update", CPUMLAImpl.do_kv_cache_update)
     gap, line = run("deepseek_v3", "modelopt")
     assert gap < FP16
-    assert "took 1 expert layer (ModelOpt NVFP4), 2 gated linear layers" in line
-    assert "left to vLLM 2 attention layers (MLA)" in line
+    assert "took 2 attention layers (MLA's decode), 1 expert layer (ModelOpt NVFP4)" in line
+
+
+def test_an_fp8_cache(run):
+    """Its rounding dominates the gap. test_steps.py holds the same calls to fp64."""
+    gap, line = run("qwen3_moe", "modelopt", kv_cache_dtype="fp8")
+    assert FP16 < gap < 0.5
+    assert "took 2 attention layers" in line
 
 
 def test_biases_in_a_model_that_runs_through_transformers(run):

@@ -15,6 +15,9 @@ from vllm.v1.attention.backend import (
 
 import tilefish
 
+FP8_CACHES = ("fp8", "fp8_e4m3")
+CACHE_TYPES = ("auto", "float16", "bfloat16", *FP8_CACHES)
+
 
 @dataclass
 class Step:
@@ -74,20 +77,19 @@ class TilefishAttention(AttentionImpl):
 
     def _pages(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """[pages, kv_heads, page_size, 2 dim] as K and V, [pages, page_size, kv_heads, dim]."""
+        if self.kv_cache_dtype in FP8_CACHES:
+            kv_cache = kv_cache.view(torch.float8_e4m3fn)
         return kv_cache.transpose(1, 2).chunk(2, -1)
+
+    def _scales(self, layer: Any) -> dict[str, Any]:
+        is_fp8 = self.kv_cache_dtype in FP8_CACHES
+        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if is_fp8 else {}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        k, v = self._pages(kv_cache)
-        if key.is_cuda:
-            torch.ops._C_cache_ops.reshape_and_cache_flash(
-                key, value, k, v, slot_mapping, self.kv_cache_dtype, layer._k_scale, layer._v_scale
-            )
-            return
-        (rows,) = torch.where(slot_mapping >= 0)
-        page, place = slot_mapping[rows] // k.shape[1], slot_mapping[rows] % k.shape[1]
-        k[page, place], v[page, place] = key[rows], value[rows]
+        (k, v), tokens = self._pages(kv_cache), len(slot_mapping)  # the keys may be padded
+        tilefish.kv_append(key[:tokens], value[:tokens], k, v, slot_mapping, **self._scales(layer))
 
     def forward(
         self,
@@ -110,13 +112,14 @@ class TilefishAttention(AttentionImpl):
             query[: step.tokens], k, v, step.query_start_loc, None, step.max_query_len, 0,
             causal=True, scale=self.scale, window=self.window, softcap=self.softcap,
             sinks=self.sinks, kv_lengths=step.seq_lens, block_table=step.block_table,
-            out=output[: step.tokens],
+            out=output[: step.tokens], **self._scales(layer),
         )  # fmt: skip
         return output
 
 
 class TilefishBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes = CACHE_TYPES
 
     @staticmethod
     def get_name() -> str:
@@ -138,7 +141,7 @@ class TilefishBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= 256
+        return head_size % 8 == 0 and head_size <= 512
 
     @classmethod
     def supports_sink(cls) -> bool:
@@ -164,11 +167,12 @@ def unserved_arguments(arguments: dict[str, Any]) -> list[str]:
     return sorted(given - _SERVED_ARGUMENTS)
 
 
-def refusal(request: Any) -> str | None:
-    """Why a layer with this `AttentionSelectorConfig` cannot be served."""
-    if request.use_mla:
-        return "MLA"
-    if request.kv_cache_dtype not in (None, "auto", str(request.dtype).removeprefix("torch.")):
-        return f"a cache in {request.kv_cache_dtype}"
-    reasons = TilefishBackend.validate_configuration(device_capability=None, **request._asdict())
+def refusal(backend: Any, request: Any) -> str | None:
+    """Why one of our back ends cannot serve a layer with this `AttentionSelectorConfig`."""
+    served = [None, "auto", str(request.dtype).removeprefix("torch.")]
+    if request.head_size % 16 == 0:
+        served += FP8_CACHES
+    if request.kv_cache_dtype not in served:
+        return f"a cache in {request.kv_cache_dtype} with heads of {request.head_size}"
+    reasons = backend.validate_configuration(device_capability=None, **request._asdict())
     return ", ".join(reasons) or None

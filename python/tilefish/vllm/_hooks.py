@@ -25,6 +25,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 import tilefish
 
 from . import _attention, _experts, _linear
+from ._mla import TilefishMLABackend
 from ._report import summary
 from ._schemes import READERS, Reader
 from ._settings import Settings
@@ -80,13 +81,14 @@ class _Plugin:
     def choose_attention(
         self, stock: Callable[..., Any], backend: Any, attn_selector_config: Any, **options: Any
     ) -> Any:
+        ours = TilefishMLABackend if attn_selector_config.use_mla else _attention.TilefishBackend
         if backend not in (None, AttentionBackendEnum.CUSTOM):
             reason: str | None = f"the back end is set to {backend.name}"
         else:
-            backend, reason = None, _attention.refusal(attn_selector_config)
+            backend, reason = None, _attention.refusal(ours, attn_selector_config)
             reason = reason or ", ".join(self.unserved) or _device_refusal()
         if reason is None:
-            return _attention.TilefishBackend
+            return ours
         self.attention_refusals.add(reason)
         return stock(backend=backend, attn_selector_config=attn_selector_config, **options)
 

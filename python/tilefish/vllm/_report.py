@@ -14,6 +14,7 @@ import tilefish
 from ._attention import TilefishAttention
 from ._experts import TilefishExpertsMethod
 from ._linear import TilefishLinearMethod
+from ._mla import TilefishMLA
 from ._settings import Settings
 
 
@@ -39,7 +40,10 @@ def summary(model: nn.Module, settings: Settings, attention_refusals: set[str]) 
         if isinstance(module, Attention | MLAAttention):
             ours = isinstance(module.impl, TilefishAttention)
             why = refused if settings.attention else "TILEFISH_VLLM=weights"
-            counts[ours, "attention", "" if ours else why] += 1
+            if isinstance(module.impl, TilefishMLA):
+                counts[True, "attention", "MLA's decode"] += 1
+            else:
+                counts[ours, "attention", "" if ours else why] += 1
         elif isinstance(module, LinearBase | ParallelLMHead | RoutedExperts) and (
             found := _weights(module, settings)
         ):
