@@ -28,7 +28,7 @@ static void add_view(sum *s, const tlf_tensor *t) {
     int bytes = tlf_dtype_bytes(t->dtype);
     add_term(s, 1, bytes - 1);
     for (int i = 0; i < t->ndim; i++)
-        if (t->shape[i] > 1 && t->strides[i])
+        if (t->shape[i] > 1 && t->strides[i] * bytes != 0)
             add_term(s, t->strides[i] * bytes, t->shape[i] - 1);
 }
 

@@ -11,13 +11,12 @@ import transformers
 import vllm.model_executor.models.transformers
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker  # noqa: F401
+from small_models import VOCABULARY
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.models import registry
-
-from checkpoints import VOCABULARY
 
 # A step holds 48 tokens, so long prompts come in chunks, beside other requests' decodes.
 SMALL = {

@@ -4,11 +4,11 @@ import sys
 from unittest import mock
 
 import pytest
+import small_models
 import vllm
 from engines import FP16, configured, forked, generate, largest_gap, logged, prompts, start
 from vllm.plugins import load_general_plugins
 
-import checkpoints
 import tilefish
 
 
@@ -55,7 +55,7 @@ def test_each_setting_has_its_own_compiled_graphs():
 
 
 def precisions(folder):
-    served, twin = checkpoints.write(folder, "qwen3_moe", "modelopt")
+    served, twin = small_models.write(folder, "qwen3_moe", "modelopt")
     llm = start(served)
     with (
         mock.patch.object(tilefish, "gemm", wraps=tilefish.gemm) as gemm,
@@ -76,7 +76,7 @@ def test_weights_alone_in_fp8_precision(tmp_path, capfd):
 
 
 def alibi(folder):
-    served, twin = checkpoints.write(folder, "bloom")
+    served, twin = small_models.write(folder, "bloom")
     return largest_gap(twin, generate(start(served), prompts((20,)), new_tokens=2))
 
 
@@ -100,7 +100,7 @@ def describe(folder, kind, storage, options):
         return type("Stock", (UnquantizedLinearMethod,), {})() if is_linear else None
 
     AutoAWQConfig.get_quant_method = stock
-    served, _ = checkpoints.write(folder, "qwen3_moe", kind, **storage)
+    served, _ = small_models.write(folder, "qwen3_moe", kind, **storage)
     with configured(served, load_format="dummy", **options) as config:
         get_model(vllm_config=config)
 
@@ -125,7 +125,7 @@ def test_the_log_says_why_a_layer_is_left(tmp_path, capfd, parts, group, options
 
 
 def reload(folder):
-    served, _ = checkpoints.write(folder, "llama", "modelopt")
+    served, _ = small_models.write(folder, "llama", "modelopt")
     start(served).collective_rpc("reload_weights")
 
 

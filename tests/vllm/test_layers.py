@@ -4,6 +4,7 @@ from itertools import product
 from unittest import mock
 
 import pytest
+import small_models
 import torch
 from engines import configured, forked
 from vllm.model_executor.layers import fused_moe
@@ -11,12 +12,11 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 
-import checkpoints
 import packing
 
 
 def experts(folder, activation):
-    served, _ = checkpoints.write(folder, "qwen3_moe", "modelopt")
+    served, _ = small_models.write(folder, "qwen3_moe", "modelopt")
     gated = activation == "gelu_tanh"
     names = ("gate_proj", "down_proj", "up_proj") if gated else ("up_proj", "down_proj", None)
     # vLLM checks that experts with no gate are on a GPU.
@@ -55,7 +55,7 @@ def test_other_activations(tmp_path, activation):
 
 
 def methods(folder, name, settings):
-    with configured(checkpoints.write(folder, "llama")[0]):
+    with configured(small_models.write(folder, "llama")[0]):
         config = get_quantization_config(name).from_config(settings)
         config._check_scheme_supported = lambda *_, **__: True  # it asks for the GPU's generation
         layers = [LinearBase(64, 64, quant_config=config, prefix=x) for x in ("four", "eight")]

@@ -1,11 +1,10 @@
 """Log-probabilities of the whole vocabulary from a real engine, against transformers in fp32."""
 
 import pytest
+import small_models
 from engines import BF16, FP16, forked, generate, largest_gap, logged, prompts, start
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
-
-import checkpoints
 
 ALL = {"TILEFISH_VLLM": "all"}
 
@@ -19,7 +18,7 @@ def check_one_copy(model):
 
 
 def compare(folder, architecture, kind, storage, options):
-    served, twin = checkpoints.write(folder, architecture, kind, **storage)
+    served, twin = small_models.write(folder, architecture, kind, **storage)
     llm = start(served, **options)
     results = generate(llm, prompts())
     if "tensor_parallel_size" in options:

@@ -3,14 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
+import small_models
 import torch
 from engines import FP16, forked, generate, largest_gap, prompts, start
 
-import checkpoints
-
 
 def shared_prefix(folder):
-    served, twin = checkpoints.write(folder, "qwen3_moe", "modelopt")
+    served, twin = small_models.write(folder, "qwen3_moe", "modelopt")
     llm = start(served, enable_prefix_caching=True)
     first, tail = prompts((70, 9))
     generate(llm, [first])
@@ -25,7 +24,7 @@ def test_prefix_caching(tmp_path):
 
 
 def speculate(folder):
-    served, twin = checkpoints.write(folder, "llama", "modelopt")
+    served, twin = small_models.write(folder, "llama", "modelopt")
     draft = {"method": "draft_model", "model": str(served), "num_speculative_tokens": 3}
     llm = start(served, speculative_config=draft, disable_log_stats=False)
     gap = largest_gap(twin, generate(llm, prompts((5, 30)), new_tokens=8))
