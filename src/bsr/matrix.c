@@ -139,7 +139,7 @@ tlf_bsr *tlf_bsr_retain(tlf_bsr *a) {
 }
 
 void tlf_bsr_destroy(tlf_bsr *plan) {
-    while (plan && --plan->owners == 0) {
+    while (plan && --plan->owners <= 0) {
         tlf_bsr *narrow = plan->narrow;
         tlf_bsr_unplace(plan->gpu, plan->storage);
         free(plan->host_steps);
