@@ -186,15 +186,24 @@ static void run_sweep(Rng *rng, Result *result) {
     }
 }
 
+/* As a Hopper GPU does too, under TILEFISH_ARCH=sm80. */
+static bool lacks_hopper(const Operator *op) {
+    Variants all;
+    variants_expand(op, "all", &all);
+    for (int i = 0; i < all.count; i++)
+        if (!strncmp(all.items[i].name, "sm90", 4))
+            return false;
+    return device.is_gpu;
+}
+
 /* A variant may decline an edge case; the library as a whole may not. */
 static void run_fixed_case(const char *flags, Result *result) {
     Case c = case_from_flags(result->op, flags, (uint64_t)check.options->seed);
     Text why = {0};
     Outcome outcome = run_case(&c, result->variant, result, &why);
     result->fixed += outcome == CASE_RAN;
-    bool may_decline =
-        result->variant[0] || (device.is_gpu && device.info.compute_capability != 90 &&
-                               c.op->needs_hopper && c.op->needs_hopper(c.params));
+    bool may_decline = result->variant[0] ||
+                       (c.op->needs_hopper && c.op->needs_hopper(c.params) && lacks_hopper(c.op));
     if (outcome == CASE_IMPOSSIBLE || (outcome == CASE_UNSUPPORTED && !may_decline)) {
         text_add(&result->verdict.report, "an edge case was refused: %s\n", why.data);
         case_announce(&c, "check", NULL);

@@ -60,7 +60,8 @@ def _verdict(command: Path, backend: str) -> str:
         print(f"tilefish check did not run: {error}")
         return "not run"
     verdict = "failed" if done.returncode else "passed"
-    print(f"tilefish check {verdict}", (done.stdout + done.stderr)[-2000:] * bool(done.returncode))
+    lines = (done.stdout + done.stderr).splitlines() if done.returncode else []
+    print(f"tilefish check {verdict}", *(x for x in lines if not x.endswith(" ok")), sep="\n")
     return verdict
 
 

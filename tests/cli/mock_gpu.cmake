@@ -31,6 +31,8 @@ expect_fault(unstable "check ${small}" 1 "1 bytes differ between two runs")
 expect_fault(workspace "check ${small}" 1 "workspace: 0 bytes before it and 1 after")
 expect_fault(hang "check ${small} --timeout 0.5" 3 "no progress" "${repeat}")
 expect_fault(picky "check attention --variant cpu_generic" 1 "accepted none")
+# A Hopper GPU that is kept to the portable kernels may refuse an e4m3 q.
+expect_fault(portable "check attention --variant auto --cases 1 --large 0 --timeout 600" 0)
 expect_fault(no-splits "check attention --variant cpu_generic" 1 "refused a choice" ",splits=")
 expect_fault(no-splits "check attention --tiny --variant cpu_generic" 1 "refused a choice")
 set(destroy "check bsr --m 64 --k 64 --n 8 --block 16 --destroy --variant auto")

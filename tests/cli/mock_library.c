@@ -76,7 +76,7 @@ static tlf_status faulty_attention(tlf_attention_args *args) {
 __typeof__(tlf_attention_query) __real_tlf_attention_query;
 tlf_status __wrap_tlf_attention_query(const tlf_attention_args *args, tlf_call_info *info) {
     tlf_attention_args moved = *args;
-    if (!mock_move_to_cpu(&moved.exec))
+    if (!mock_move_to_cpu(&moved.exec) || (mock_fault("portable") && args->q.dtype == TLF_E4M3))
         return TLF_UNSUPPORTED;
     tlf_status status = __real_tlf_attention_query(&moved, info);
     info->workspace_bytes += WORKSPACE_FOR_FAULTS;
