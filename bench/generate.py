@@ -50,7 +50,8 @@ CONTENDERS = {
     "fp8": "NVFP4, optimised, FP8 precision",
 }
 MODES = {"plain": None, "static": "static"}  # with a static cache, transformers compiles the step
-TOLERANCE = 0.25  # rounding moves a deep random model's logits by some percent, and a fault by 100
+# A fault moves a deep random model's logits by 100%, 16-bit rounding by a few, and FP8 by 35%.
+TOLERANCES = {"exact": 0.25, "fp8": 0.5}
 
 _calls: dict[str, Callable[..., Any]] = {}  # of the contender that this process is
 
@@ -120,7 +121,8 @@ def warm_up(name: str, contender: str, arguments: argparse.Namespace) -> None:
 
         after = _calls[mode](**wanted, prefix_allowed_tokens_fn=same_first_token)
         for got, want in zip(after.logits, before.logits, strict=False):
-            if not (error := float((got - want).norm() / want.norm())) <= TOLERANCE:
+            error = float((got - want).norm() / want.norm())
+            if not error <= TOLERANCES["fp8" if contender == "fp8" else "exact"]:
                 raise ValueError(f"the logits of the {mode} mode are off by {error:.0%}")
         _calls[mode]()
     if arguments.device == "cuda":
