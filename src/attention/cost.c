@@ -21,6 +21,10 @@ static const double FIXED_ORDER_HANDICAP = 1.03, UNEVEN_FIXED_ORDER_HANDICAP = 1
 /* Masks are often made of blocks of 128, which other tiles straddle. */
 static const double UNALIGNED_MASK_HANDICAP = 1.15;
 
+/* Where the host knows every length, plain splits are even already, and balancing must win by this.
+ */
+static const double KNOWN_LENGTHS_MARGIN_CYCLES = 25000;
+
 enum { SHORT_KEYS = 1024, USUAL_KEYS = 8192 };
 
 typedef struct model {
@@ -118,7 +122,8 @@ double tlf_attention_cycles(const tlf_attention_shape *s, const tlf_gpu *gpu,
     if (!plan->units)
         return (double)plan->workspace_bytes;
     if (!s->ragged)
-        return batch_cycles(m, s->keys, 0);
+        return batch_cycles(m, s->keys, 0) +
+               (plan->choice.balance == TLF_ON && !s->list_group ? KNOWN_LENGTHS_MARGIN_CYCLES : 0);
     /* The expected time. Half the time, one sequence is taken to be as long as the call allows. */
     return batch_cycles(m, SHORT_KEYS, s->keys) / 2 +
            (batch_cycles(m, SHORT_KEYS, 0) + batch_cycles(m, USUAL_KEYS, 0)) / 4;

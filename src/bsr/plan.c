@@ -23,7 +23,7 @@ static const double MERGING_HANDICAP = 1.05; /* merging costs memory, so it must
 static const double COPY_HANDICAP = 1.5;     /* and so must a second copy */
 
 /* A queue takes a pass to zero its counter, and a tile must hide the drawing of the next. */
-static const double LEAST_QUEUED_NS = 100e3, LEAST_QUEUED_TILE_NS = 4e3;
+static const double LEAST_QUEUED_NS = 100e3, LEAST_QUEUED_TILE_NS = 8e3;
 
 static const char *const features[] = {"a block-sparse b, since it stacks block rows"};
 TLF_DEFINE_VARIANTS(bsr, features);
