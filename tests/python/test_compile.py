@@ -229,9 +229,14 @@ def test_inductor_writes_views_at_their_offsets(device):
         assert_same(got, want)
 
 
-def test_max_seqlen_may_be_a_tensor(device, monkeypatch):
-    if torch.__version__ < "2.10":  # later versions take this from fullgraph
-        monkeypatch.setattr(torch._dynamo.config, "capture_scalar_outputs", True)
+@pytest.fixture
+def scalar_outputs():
+    needed = torch.__version__ < "2.10"  # later versions take this from fullgraph
+    with torch._dynamo.config.patch({"capture_scalar_outputs": True} if needed else {}):
+        yield
+
+
+def test_max_seqlen_may_be_a_tensor(device, scalar_outputs):
     x, starts = randn(device, F16, 10, 2, 64), ints(device, [0, 3, 10])
 
     def call(longest):
