@@ -21,6 +21,7 @@
     X(cuStreamBeginCapture_v2, void *, int)                                                        \
     X(cuStreamEndCapture, void *, void **)                                                         \
     X(cuGraphInstantiateWithFlags, void **, void *, unsigned long long)                            \
+    X(cuGraphDestroy, void *)                                                                      \
     X(cuGraphLaunch, void *, void *)
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -108,6 +109,7 @@ static void device_capture(void (*enqueue)(void)) {
     enqueue();
     CUDA(cuStreamEndCapture, device.exec.stream, &graph);
     CUDA(cuGraphInstantiateWithFlags, &device.graph, graph, 0);
+    CUDA(cuGraphDestroy, graph);
 }
 
 static void device_replay(void) {
