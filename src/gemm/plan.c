@@ -46,7 +46,7 @@ static tlf_gemm_shape shape_of(const tlf_gemm_problem *p, int32_t dtype, bool fr
                             .lines = tlf_gemm_stores_lines(p),
                             .staged = staged ? tlf_gemm_a_batch(p) : 0,
                             .counted = staged || p->counter,
-                            .frugal = frugal && !staged && !p->counter};
+                            .frugal = frugal && !p->counter};
 }
 
 static tlf_status price(tlf_search *search, const tlf_variant *v) {

@@ -40,7 +40,7 @@ typedef struct tlf_gemm_shape {
     int32_t lines;   /* whether out can be written 16 bytes at a time */
     int32_t staged;  /* the matrices of a that a first pass rewrites */
     int32_t counted; /* whether a kernel ahead zeroes a counter in any case */
-    int32_t frugal;  /* whether to ask for no workspace for one */
+    int32_t frugal;  /* whether to spend no workspace on one */
 } tlf_gemm_shape;
 
 typedef struct tlf_gemm_plan {

@@ -113,5 +113,21 @@ TEST(what_was_refused_still_is) {
     FAILS(query_args(GEMM, good.bytes, &info), TLF_UNSUPPORTED, "another back end");
 }
 
-RUN(CASE(every_name_runs_as_an_option_and_from_a_tuning_file), CASE(stages_that_fit_are_kept),
+/* That release gave 2 * M * K bytes as all that raw weights need. */
+TEST(raw_weights_run_in_the_workspace_that_they_needed) {
+    int queued = 0;
+    for (int64_t m = 1; m <= 8192; m *= 2) {
+        call c = product(false, m, true);
+        tlf_call_info info;
+        SUCCEEDS(provide_workspace(&c, &info));
+        c.exec.workspace_bytes = (size_t)(2 * m * 7168);
+        queued += info.workspace_bytes > c.exec.workspace_bytes;
+        recorded.count = 0;
+        SUCCEEDS(submit(&c));
+    }
+    CHECK(queued > 0);
+}
+
+RUN(CASE(raw_weights_run_in_the_workspace_that_they_needed),
+    CASE(every_name_runs_as_an_option_and_from_a_tuning_file), CASE(stages_that_fit_are_kept),
     CASE(what_was_refused_still_is))
