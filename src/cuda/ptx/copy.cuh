@@ -34,15 +34,6 @@ DEVICE void copy_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, i
                  : "memory");
 }
 
-// A copy_box() into every block of the cluster whose bit is set, each counting on its own barrier.
-DEVICE void multicast_box(uint32_t to, const tlf_tensor_map &map, uint32_t barrier, int x, int y,
-                          int z, uint16_t blocks) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(to),
-                 "l"(&map), "r"(barrier), "h"(blocks), "r"(x), "r"(y), "r"(z)
-                 : "memory");
-}
-
 // Asks L2 to fetch what a copy_box() will read.
 DEVICE void prefetch_box(const tlf_tensor_map &map, int x, int y, int z, int w) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
