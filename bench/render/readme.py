@@ -20,28 +20,14 @@ class Headline(NamedTuple):
     ours: str = OURS
 
 
-_SPARSE = (
-    "Block-sparse fp16, 8192^3, 78% of blocks empty",
-    "bsr",
-    "block 128, 78% sparse, equal rows",
-)
 HEADLINES = (
     Headline("Attention: paged and ragged serving steps", "attention", "serving"),
-    Headline("Attention: dense, the two smallest in fp16", "attention", "dense"),
-    Headline("Attention: 11% of key blocks", "attention", "block-sparse", "", f"{OURS}/key_blocks"),
-    Headline(
-        "Attention: fp16, 8 heads x 512 tokens x 64", "attention-small", "1x512 h8/8 d64 fp16"
-    ),
+    Headline("Attention: dense", "attention", "dense"),
     Headline("NVFP4 linears, 1 to 32 tokens", "linear", "1 to 32 tokens"),
     Headline("NVFP4 linears, 512 tokens and up", "linear", "512 tokens and up"),
     Headline("The same, in FP8 precision", "linear", "512 tokens and up", "FP8", f"{OURS} x FP8"),
-    Headline("MXFP4 linears", "linear", "other formats", ours=f"{OURS} MXFP4"),
-    Headline("INT4 linears", "linear", "other formats", ours=f"{OURS} INT4"),
-    Headline("NVFP4 gated GEMM, 256 and 512 tokens", "nvfp4-dual", "bf16"),
     Headline("NVFP4 layers of experts", "experts", "uniform routing"),
-    Headline("The same, in FP8 precision", "experts", "uniform routing", "FP8", f"{OURS} x FP8"),
-    Headline(*_SPARSE),
-    Headline("The same, against dense", *_SPARSE[1:], "dense"),
+    Headline("Block-sparse fp16, 8192^3, 78% empty", "bsr", "block 128, 78% sparse, equal rows"),
     Headline("4 Llama-3-8B layers, decode", "end-to-end", "4 layers, decode, 1 x 2048 tokens"),
     Headline("4 Llama-3-8B layers, prefill", "end-to-end", "prefill"),
 )
