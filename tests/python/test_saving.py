@@ -26,7 +26,7 @@ def settings_in(folder):
         ("qwen3_moe", "mxfp4", "compressed-tensors", "mlp.experts.3.up_proj.weight_packed"),
         ("gpt_oss", "nvfp4", "modelopt", "mlp.experts.gate_up_proj_weight_scale"),
         ("gpt_oss", "int4", "compressed-tensors", "mlp.experts.3.gate_proj.bias"),
-        ("llama4_text", "nvfp4", "modelopt", "feed_forward.experts.down_proj_weight_scale_2"),
+        ("llama4_text", "nvfp4", "modelopt", "feed_forward.experts.3.down_proj.weight_scale_2"),
     ],
 )
 def test_a_model_quantised_while_loading(tmp_path, name, format, method, key):

@@ -88,16 +88,20 @@ def generate(llm, prompts, new_tokens=NEW_TOKENS, logprobs=VOCABULARY):
     ]
 
 
-@torch.no_grad()
 def largest_gap(twin, results):
     """Between any log-probability that the engine gave and transformers' in fp32."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
         twin, dtype=torch.float32, attn_implementation="eager"
     )
+    return gap_to(model, results)
+
+
+@torch.no_grad()
+def gap_to(model, results):
     gaps = []
     for prompt, new, steps, _ in results:
         logits = model(torch.tensor([prompt + new[:-1]])).logits[0, len(prompt) - 1 :]
-        for expected, step in zip(logits.log_softmax(-1), steps, strict=True):
+        for expected, step in zip(logits.float().log_softmax(-1), steps, strict=True):
             gaps.append(expected[list(step)] - torch.tensor(list(step.values())))
     gap = torch.cat(gaps).abs().max().item()
     print(f"The largest gap is {gap:.4f}")

@@ -89,8 +89,8 @@ def _expert_words(model: Any) -> tuple[str, ...]:
     return ("w1", "w3", "w2") if is_mixtral else _PROJECTIONS
 
 
-def _stacked(experts: Experts, interleaved: bool) -> dict[str, dict[str, Tensor]] | None:
-    """`gate_up_proj` and `down_proj`, if gate and up can share their global scales."""
+def _stacked(experts: Experts) -> dict[str, dict[str, Tensor]] | None:
+    """gpt-oss's `gate_up_proj` and `down_proj`, if gate and up can share their global scales."""
     gate, up = _parts(experts.gate_proj), _parts(experts.up_proj)
     factor = gate.pop("weight_scale_2")
     if gate.keys() | {"weight_scale_2"} != up.keys() or not factor.equal(up["weight_scale_2"]):
@@ -98,7 +98,7 @@ def _stacked(experts: Experts, interleaved: bool) -> dict[str, dict[str, Tensor]
     both = {}
     for part, x in gate.items():
         held = torch.uint8 if x.dtype == _E4M3 else x.dtype  # PyTorch 2.5 cannot stack FP8
-        pair = torch.stack([x.view(held), up[part].view(held)], 1 + interleaved)
+        pair = torch.stack([x.view(held), up[part].view(held)], 2)
         both[part] = pair.flatten(1, 2).view(x.dtype)
     return {
         "gate_up_proj": both | {"weight_scale_2": factor},
@@ -145,8 +145,9 @@ class _Writer:
             self.tensors[f"{name}_bias"] = parts["bias"]
 
     def experts(self, name: str, experts: Experts, words: tuple[str, ...]) -> None:
-        stacks = self.method != "compressed-tensors" and (self.is_gpt_oss or experts.weights_first)
-        if stacks and (stacked := _stacked(experts, interleaved=self.is_gpt_oss)):
+        # ModelOpt stacks Llama 4's too, but vLLM reads those only under one global scale for all.
+        stacks = self.is_gpt_oss and self.method != "compressed-tensors"
+        if stacks and (stacked := _stacked(experts)):
             for projection, parts in stacked.items():
                 self.stack(f"{name}.{projection}", parts)
             return
