@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Usage: check_install.sh PYTHON wheel|sdist|git [pip flags], where PYTHON has PyTorch.
 # Installs the package that way into a new environment, and uses it from outside the checkout.
+# If PYTHON has vLLM, the installed plug-in also serves a model.
 set -euo pipefail
-python=$1 way=$2 flags=("${@:3}")
+python=$(realpath --no-symlinks "$(command -v "$1")") way=$2 flags=("${@:3}")
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -33,3 +34,12 @@ cp "$root/examples/quickstart.py" .
 venv/bin/python -c 'import sys, tilefish; assert tilefish.__file__.startswith(sys.prefix)'
 venv/bin/python quickstart.py
 venv/bin/tilefish demo
+
+venv/bin/python -c '
+from importlib.metadata import entry_points
+entry_points(group="vllm.general_plugins")["tilefish"].load()()'
+if "$python" -m pip show --quiet vllm 2>/dev/null; then
+    venv/bin/python -m pytest --quiet "$root/tests/vllm/test_models.py::test_window_and_softcap"
+else
+    echo "Skipped serving a model: $python has no vLLM."
+fi
