@@ -62,11 +62,17 @@ tlf_status tlf_cuda_describe(int device, tlf_device_info *info) {
     return tlf_driver_status(result, "describing the device");
 }
 
+static tlf_status push_primary(const tlf_gpu *gpu) {
+    return tlf_driver_status(tlf_driver.context_push(devices[gpu->ordinal].context),
+                             "setting the context");
+}
+
+/* The counts serve every later call, and a green context would give those of its own SMs. */
 static tlf_status count_clusters(tlf_gpu *gpu) {
     static tlf_kernel probe = {.image = &tlf_image_probe, .name = "tlf_probe"};
     const tlf_family *family = &tlf_families[gpu->family];
-    tlf_cuda_scope scope;
-    TLF_TRY(tlf_cuda_enter(gpu, NULL, &scope));
+    tlf_cuda_scope scope = {gpu, NULL, true};
+    TLF_TRY(push_primary(gpu));
     tlf_status status = TLF_OK;
     for (int size = 2; status == TLF_OK && size <= family->largest_cluster; size++) {
         tlf_grid grid = {size, 32, size, family->shared_bytes};
@@ -138,9 +144,7 @@ tlf_status tlf_cuda_enter(const tlf_gpu *gpu, void *stream, tlf_cuda_scope *scop
     TLF_TRY(tlf_driver_status(tlf_driver.context_current(&current), "reading the context"));
     TLF_TRY(serves(current, gpu, &stays));
     *scope = (tlf_cuda_scope){gpu, stream, !stays};
-    return stays ? TLF_OK
-                 : tlf_driver_status(tlf_driver.context_push(devices[gpu->ordinal].context),
-                                     "setting the context");
+    return stays ? TLF_OK : push_primary(gpu);
 }
 
 tlf_status tlf_cuda_leave(const tlf_cuda_scope *scope, tlf_status status) {

@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { TRIALS = 300 };
 
@@ -209,7 +210,22 @@ DRIVER_TEST(calls_stay_in_the_callers_green_context) {
     }
 }
 
+static bool splits_k_after_a_first_call_in(const void *context) {
+    CHECK(!cuInit(0) && !cuCtxPushCurrent((CUcontext)context));
+    call c = layer_call(TLF_F16, PREPACKED_NVFP4, TLF_EXACT, 16, (layer){4096, 14336, false, 0});
+    tlf_call_info info;
+    SUCCEEDS(provide_workspace(&c, &info));
+    CHECK(fake_context_depth() == 1);
+    return !strstr(info.variant, "splits=1");
+}
+
+/* Other splits give other bits, and the device's facts last for the process. */
+TEST(a_first_call_in_a_green_context_plans_for_the_whole_gpu) {
+    CHECK(in_new_process(splits_k_after_a_first_call_in, fake_green_context(0)));
+}
+
 RUN(CASE(calls_stay_in_the_callers_green_context),
+    CASE(a_first_call_in_a_green_context_plans_for_the_whole_gpu),
     CASE(every_variant_launches_and_no_kernel_is_left_over), CASE(the_librarys_own_choice_launches),
     CASE(other_gpus_launch_the_portable_variants_and_not_hoppers),
     CASE(a_first_call_can_be_captured),

@@ -41,7 +41,7 @@ extern fake_state fake;
 int fake_context_depth(void);
 CUstreamCaptureMode fake_capture_mode(void);
 
-/* A context on the device that is not its primary one. */
+/* A context on the device that is not its primary one, and has eight SMs. */
 CUcontext fake_green_context(int device);
 
 /* A kernel of a loaded fatbin that has been neither launched nor measured, or NULL. */

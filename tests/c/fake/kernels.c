@@ -120,6 +120,8 @@ CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function,
     *count = 0;
     for (int i = 0; result == CUDA_SUCCESS && i < 8; i++)
         *count += groups_of_sms[i] / (int)cluster;
+    if (fake_current_context() == fake_green_context(fake_current_device()))
+        *count = 8 / (int)cluster;
     return result;
 }
 
