@@ -9,119 +9,33 @@ import math
 import sys
 import time
 import traceback
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from itertools import cycle
+from contextlib import nullcontext
 from threading import Barrier
-from unittest.mock import patch
 
+import sharing
 import torch
 import works
-from works import HALF, OPERATOR_OF
+from calls import (
+    DEVICE,
+    ON_GPU,
+    SMALL,
+    Tally,
+    assert_same_bits,
+    build,
+    garbage,
+    head_start,
+    layers,
+    on_every_variant,
+    variants_of,
+    wait,
+)
+from works import HALF
 
 import reference as ref
 import tilefish
 
-DEVICE = sys.argv[1]
-ON_GPU = DEVICE == "cuda"
 THREADS = 8
-
-# Small calls, among which every variant finds one. Some are deep enough to be split.
-SMALL = [
-    *((works.attention, 2, 100, 600, 2, 1, dim) for dim in (64, 128, 256)),
-    *((works.attention, 4, 2, 1000, 4, 1, dim, True) for dim in (64, 128, 256)),
-    *((works.ragged, 7, 200, 300, 3, dim) for dim in (64, 128, 256)),
-    (works.ragged, 7, 200, 60, 16, 128),
-    (works.key_blocks, 200, 600, 64, 64),
-    (works.key_blocks, 300, 900, 128, 128),
-    (works.masked, 100, 768, 128),
-    *((works.gemm, 40, 520, 2048, kind, True) for kind in ("plain", "prepack 1", "nvfp4")),
-    *((works.gemm, 40, 520, 2048, kind) for kind in ("mxfp4", "int4-32-zeros")),
-    *((works.gemm, 40, 520, 2048, kind, False, "fp8") for kind in ("nvfp4", "mxfp4")),
-    *((works.grouped, 300, 264, 512, 6, kind) for kind in ("plain", "prepack 1")),
-    (works.grouped, 300, 264, 512, 6, "nvfp4", "fp8"),
-    (works.moe, 8, 512, 256, 12, "int4"),
-    (works.moe, 600, 256, 128, 12, "nvfp4"),  # so many slots are sorted in a launch of their own
-    (works.moe, 100, 512, 256, 12, "mxfp4", "fp8"),
-    (works.bsr, 512, 520, 1024, 64, 6),
-    (works.bsr_product, 512, 512, 512, 64, 4),
-]
-
-
-class Tally:
-    def __init__(self):
-        self.counts, self.notes, self.extra = Counter(), [], {}
-
-    @contextmanager
-    def trying(self, name):
-        """A wrong result is noted, and the part goes on. Any other error ends it."""
-        try:
-            yield
-        except AssertionError as error:
-            self.notes.append(f"{name}: {error}")
-            print(self.notes[-1])
-        except Exception:
-            print(f"in {name}:")
-            raise
-
-
-def wait():
-    if ON_GPU:
-        torch.cuda.synchronize()
-
-
-def head_start():
-    """Holds the stream for some 2 ms, so that the calls behind it run back to back."""
-    if ON_GPU:
-        torch.cuda._sleep(4_000_000)
-
-
-def assert_same_bits(outs, want):
-    """`want` is repeated along the first dimension of `outs`."""
-    wrong = (outs.view(torch.int16) != want.view(torch.int16)).flatten(1).any(1)
-    assert not wrong.any(), f"{int(wrong.sum())} of {len(outs)} results have other bits"
-
-
-def build(problem, variant):
-    """The call's name, its Work and its first result, or None if the variant declines it."""
-    builder, *sizes = problem
-    try:
-        work = builder(DEVICE, variant, *sizes)
-        return f"{builder.__name__}{tuple(sizes)} on {variant or 'auto'}", work, work.result()
-    except NotImplementedError:
-        if variant is None:
-            raise
-        return None
-
-
-def variants_of(problem):
-    """These calls are too small for the planner to draw their tiles from a queue unasked."""
-    names = tilefish.variants(OPERATOR_OF[problem[0]], DEVICE)
-    if problem[0] in (works.grouped, works.moe, works.bsr):
-        names += [f"{name},queue=2" for name in names if name.startswith("sm90")]
-    return names
-
-
-def on_every_variant(tally, problems):
-    served = {}
-    for problem in problems:
-        for variant in [None, *variants_of(problem)] if ON_GPU else [None]:
-            built = build(problem, variant)
-            key = OPERATOR_OF[problem[0]], variant and variant.partition(",")[0]
-            served[key] = served.get(key) or built is not None
-            if built:
-                yield built
-    tally.counts["named variants"] = sum(ran for (_, variant), ran in served.items() if variant)
-    if declined := [f"{op} {name}" for (op, name), ran in served.items() if not ran]:
-        tally.counts["that serve none of the problems"] = len(declined)
-        print("Declined by:", *declined, sep="\n    ")
-
-
-def with_garbage(part):
-    """Fills each workspace before its call. The fill is a kernel, so `chains` must do without."""
-    fills, allocate = cycle((0xFF, 0x7F, 0x01)), tilefish._torch.workspace
-    return patch("tilefish._torch.workspace", lambda *a: allocate(*a).fill_(next(fills)))(part)
 
 
 class Neighbour:
@@ -157,7 +71,7 @@ class Neighbour:
             self.feed()
 
 
-@with_garbage
+@garbage()
 def repeats(tally):
     neighbour = Neighbour() if ON_GPU else None
     for name, work, first in on_every_variant(tally, SMALL):
@@ -204,19 +118,27 @@ def threads(tally):
             tally.counts["calls"] += rounds
 
 
-@with_garbage
+def spoilt(indices):
+    wild = ref.ints(DEVICE, [-1, -(2**31), 2**28, 2**31 - 1])
+    others = wild[torch.randint_like(indices, len(wild))]
+    return indices.where(torch.rand(indices.shape, device=DEVICE) < 0.7, others)
+
+
+@garbage()
 def graphs(tally):
     kinds = works.grouped, works.moe, works.ragged, works.key_blocks
     ragged = [p for p in SMALL if p[0] in kinds or (p[0] is works.attention and p[7:])]
-    for name, work, out in on_every_variant(tally, ragged):
+    for name, work, out in on_every_variant(tally, ragged, complete=False):
         with tally.trying(name):
-            sizes, *others = (x for x in work.inputs.values() if x.tensor.dtype == torch.int32)
+            indices = {key: x for key, x in work.inputs.items() if x.tensor.dtype == torch.int32}
+            sizes = next(iter(indices.values())).tensor
             replay = recorded(lambda work=work, out=out: work.run(out))
-            extremes = [torch.full_like(sizes.tensor, value) for value in (0, 300)]
-            for value in [sizes.draw(), *extremes, sizes.draw()]:
-                sizes.tensor.copy_(value)
-                for other in others:
-                    other.tensor.copy_(other.draw())
+            for change in None, 0, 300, spoilt, None:
+                for key, x in indices.items():  # wild offsets would make sequences overlap
+                    wild = change is spoilt and key != "offsets"
+                    x.tensor.copy_(spoilt(x.draw()) if wild else x.draw())
+                if change in (0, 300):
+                    sizes.fill_(change)
                 out.fill_(ref.NAN)
                 replay()
                 work.check(out)
@@ -272,36 +194,6 @@ def rewrite_between_calls(work, written, writer):
             work.run(out)
     assert_same_bits(outs, wanted)
     return 2 * len(outs)
-
-
-def layers(count):
-    """A function that passes each operator's result to the next: as activations, keys, weights and
-    sparse values in turn. It calls `pause` after each, and returns two outputs of every layer."""
-    dtype, side = torch.bfloat16, 256
-    start, v = ref.randn(DEVICE, dtype, 2, 1, side, 2, side // 2)
-    gate, up = (works.weights(DEVICE, side, side).prepack() for _ in range(2))
-    experts = [works.stored(DEVICE, "mxfp4", 4, side, side)[1] for _ in range(3)]
-    routing = torch.randint(5, (side, 2), device=DEVICE), torch.ones(side, 2, device=DEVICE)
-    sparse = tilefish.BlockSparse(torch.ones(side, side), 64, dtype=dtype, device=DEVICE)
-
-    def run(pause):
-        def then(result):
-            pause()
-            return result
-
-        q, k, outs = start, start, []
-        for _ in range(count):
-            x = then(tilefish.attention(q, k, v, causal=True)).view(side, side)
-            hidden = then(tilefish.nvfp4_dual_gemm(x, gate, up))
-            outs.append(then(tilefish.moe(hidden, *routing, *experts, precision="fp8")))
-            weights = then(then(tilefish.quantize_nvfp4(hidden)).prepack())
-            values = then(tilefish.nvfp4_gemm(x, weights))
-            then(sparse.update(values.view(-1, 64, 64)))
-            outs.append(then(tilefish.bsr_matmul(sparse, hidden)))
-            q, k = outs[-1].view_as(start), values.view_as(start)
-        return torch.stack(outs)
-
-    return run
 
 
 def chains(tally):
@@ -409,7 +301,8 @@ def huge(tally):
 
 
 def main():
-    parts = {f.__name__: f for f in (repeats, threads, graphs, chains, scale, huge)}
+    shared = sharing.crowded, sharing.pairs, sharing.green
+    parts = {f.__name__: f for f in (repeats, threads, graphs, chains, scale, huge, *shared)}
     for part in sys.argv[4:]:
         torch.manual_seed(int(sys.argv[2]))
         tally, started = Tally(), time.monotonic()
@@ -420,6 +313,8 @@ def main():
             traceback.print_exc()
             tally.notes.append(f"{type(error).__name__}: {error}"[:300])
         verdict = {"part": part, "result": "failed" if tally.notes else "passed"}
+        if parts[part] in shared and not (ON_GPU or tally.notes):
+            verdict["result"], tally.notes = "skipped", ["needs a GPU; its calls were rehearsed"]
         verdict |= {"counts": tally.counts, "seconds": round(time.monotonic() - started, 1)}
         print(json.dumps(verdict | {"notes": tally.notes[:8]} | tally.extra))
 

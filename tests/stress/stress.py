@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-EAGER = ("repeats", "threads", "graphs", "chains", "scale", "huge")
+EAGER = ("repeats", "threads", "graphs", "chains", "scale", "huge", "crowded", "pairs", "green")
 SANITIZERS = {
     # Without padding, an overrun may land in the next allocation. The library checks each driver
     # call itself.
@@ -38,7 +38,12 @@ CONVERSIONS = ("merge", "quantize", "dequantize", "repack", "norm", "append")
 # Processes, and threads in each, for the random cases. Attention's reference is the slowest.
 SHARDS = {"attention": (5, 4), "gemm": (3, 2), "moe": (3, 2), "bsr": (3, 2)}
 SANITIZER_EXIT = 9
-# Cases in which an H100's thread blocks each take several tiles, and the variants to run them.
+BAD_STEP = (
+    "--batch 150 --heads 2 --kv-heads 1 --seq-q 70 --seq-k 200 --causal --varlen q --decodes 0.9 "
+    "--zero-rows --kv-lengths random --bad-indices "
+)
+# What the tiny cases lack, with the variants to run it: thread blocks of an H100 that each take
+# several tiles, and lengths, pages, lists, group ends and expert ids that are out of range.
 ROUNDS = {
     "attention-dense": (
         "--batch 30 --heads 10 --seq-q 40 --seq-k 130 --dim 128",
@@ -52,6 +57,27 @@ ROUNDS = {
     "attention-listed": (
         "--batch 15 --heads 10 --seq-q 40 --seq-k 500 --dim 128 --key-block 128",
         "sm90_d128_q128_k128_general,splits=1,queue=2,balance=1",
+    ),
+    "attention-bad": (
+        BAD_STEP + "--dim 128 --page 16 --key-block 128",
+        "sm90_d128_q128_k128_general,queue=2,balance=2;sm90_d128_q64_k64_general,splits=2;"
+        "sm80_d128_q64_k64_general,splits=3",
+    ),
+    "attention-bad-cache": (
+        BAD_STEP + "--dim 128 --page 3 --kv-dtype e4m3",
+        "sm90_d128_q128_k128_widening,queue=2,balance=2;sm80_d128_q64_k64_widening",
+    ),
+    "attention-bad-fp8": (
+        BAD_STEP + "--dim 128 --page 16 --dtype e4m3",
+        "sm90_d128_q128_k128_fp8,queue=2,balance=2",
+    ),
+    "attention-bad-mla": (
+        BAD_STEP + "--dim 576 --latent --page 1",
+        "sm90_d576_q64_k64_general,queue=2,balance=2",
+    ),
+    "gemm-bad": (
+        "--m 100 --groups 7 --ends bad --n 136 --k 512 --format int4 --prepacked 2",
+        "sm90_t96_r256_int4,splits=2;sm90_t96_r256_int4,queue=2;sm80_t16_r64_int4",
     ),
     "gemm-grouped": (
         "--group-rows 200,70,100,250,10,130,180,60 --n 4608 --k 256 --prepacked 2 --precision fp8",
@@ -142,7 +168,8 @@ def sanitizer_jobs(options, tool, variants):
 
     for operator in OPERATORS:
         if hopper := [name for name in variants[operator] if name.startswith("sm90")]:
-            yield job(operator, operator, "--variant", ";".join(hopper))
+            if operator != "moe":  # its tiny cases run only on the library's choice
+                yield job(operator, operator, "--variant", ";".join(hopper))
             for name, (case, names) in ROUNDS.items():
                 if name.startswith(operator):
                     yield job(name, operator, *case.split(), "--variant", names)
@@ -256,7 +283,7 @@ def parse_options():
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a small rehearsal")
     add("--results", type=Path, default="bench/results", help="(default: %(default)s)")
     add("--logs", type=Path, default="build/stress", help="(default: %(default)s)")
-    add("--seconds", type=float, default=150, help="for the whole run (default: %(default)s)")
+    add("--seconds", type=float, default=480, help="for the whole run (default: %(default)s)")
     add("--cases", type=int, default=10_000, help="random cases per operator (default: 10000)")
     add("--repeats", type=int, default=1000, help="of each call on a GPU (default: %(default)s)")
     add("--seed", type=int, default=1, help="of all cases and data (default: %(default)s)")

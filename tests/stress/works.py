@@ -1,4 +1,4 @@
-"""Calls of any size, each with its inputs and an fp64 check. All are fp16.
+"""Calls of any size, each with its inputs and an fp64 check. All results are fp16.
 
 A builder takes the device and a variant. It, or the call, raises NotImplementedError if that
 variant does not serve the problem.
@@ -14,7 +14,7 @@ import reference as ref
 import tilefish
 from tilefish._quantized import PREPACKED_V1
 
-HALF = torch.float16
+HALF, E4M3 = torch.float16, torch.float8_e4m3fn
 
 
 @dataclass
@@ -65,9 +65,10 @@ def windows(size, width, whole=1024):
 
 
 def attention(device, variant, batch, seq_q, seq_k, heads, kv_heads, dim, cached=False):
-    """Causal, unless there are more queries than keys."""
+    """Causal, unless there are more queries than keys. `dim` may be a pair, for k and v."""
+    dim, v_dim = dim if isinstance(dim, tuple) else (dim, dim)
     inputs = {"q": normal(device, batch, seq_q, heads, dim)}
-    inputs |= {name: normal(device, batch, seq_k, kv_heads, dim) for name in "kv"}
+    inputs["k"], inputs["v"] = (normal(device, batch, seq_k, kv_heads, d) for d in (dim, v_dim))
     if cached:
         inputs["lengths"] = drawn_ints(device, seq_k + 1, batch)
     q, k, v = (inputs[name].tensor for name in "qkv")
@@ -87,42 +88,58 @@ def attention(device, variant, batch, seq_q, seq_k, heads, kv_heads, dim, cached
                 ref.assert_attention(out[b, rows], want)
 
     pairs = seq_q * (seq_k - (seq_q - 1) / 2 if causal else seq_k)
-    return Work(q.shape, device, run, check, 4 * batch * heads * dim * pairs, inputs)
+    flops = 2 * batch * heads * (dim + v_dim) * pairs
+    return Work((*q.shape[:-1], v_dim), device, run, check, flops, inputs)
 
 
-def ragged(device, variant, batch, tokens, pages, page_size, dim):
-    """A server's step: packed queries, some sequences with none, over `pages` pages each."""
+def ragged(device, variant, batch, tokens, pages, page_size, dim, fp8=""):
+    """A server's step: packed queries, some sequences with none, over `pages` pages each.
+
+    `fp8` names the operands in e4m3. A dim of 576 is MLA's, where v is a part of k.
+    """
 
     def offsets():
         starts = (torch.rand(batch + 1, device=device) ** 4 * tokens).sort().values.int()
         starts[0], starts[-1] = 0, tokens
         return starts
 
-    inputs = {"q": normal(device, tokens, 4, dim)}
-    inputs |= {name: normal(device, batch * pages, page_size, 1, dim) for name in "kv"}
-    inputs |= {
+    def operand(name, *shape):
+        return drawn(lambda: ref.randn(device, HALF, *shape).to(E4M3 if name in fp8 else HALF))
+
+    pool, names = batch * pages, "k" if dim == 576 else "kv"
+    inputs = {
         "lengths": drawn_ints(device, pages * page_size + 1, batch),
         "offsets": drawn(offsets),
-        "table": drawn_ints(device, batch * pages, batch, pages),
+        "table": drawn_ints(device, pool, batch, pages),
+        "q": operand("q", tokens, 4, dim),
+        **{name: operand(name, pool, page_size, 1, dim) for name in names},
     }
-    q, k, v, lengths, starts, table = (each.tensor for each in inputs.values())
+    lengths, starts, table, q, k, *own = (each.tensor for each in inputs.values())
+    v, scale = own[0] if own else k[..., :512], None
+    if fp8:
+        inputs["scale"] = drawn(lambda: 1 - torch.rand(1, device=device) / 2)
+        scale = inputs["scale"].tensor
 
     def run(out):
         tilefish.attention_varlen(
             q, k, v, starts, None, tokens, 0, causal=True, kv_lengths=lengths, block_table=table,
-            out=out, variant=variant,
+            k_scale=scale, v_scale=scale, out=out, variant=variant,
         )  # fmt: skip
 
     def check(out):
+        factors = ((table >= 0) & (table < pool))[..., None, None, None] * (scale if fp8 else 1)
+        caches = [(x.double()[table.clamp(0, pool - 1)] * factors).flatten(1, 2) for x in (k, v)]
+        slack = 0.02 if "q" in fp8 else 0  # `tilefish check` has the tight bound
         for b, (start, end) in enumerate(pairwise(starts.tolist())):
             if start < end:
-                cache = (x[table[b]].flatten(0, 1)[None] for x in (k, v))
+                cache = (x[b, None] for x in caches)
                 want, _ = ref.attention(
                     q[None, start:end], *cache, causal=True, kv_lengths=lengths[b]
                 )
-                ref.assert_attention(out[None, start:end], want)
+                ref.assert_within(out[None, start:end], want, 2**-10 * (1.5 + want.abs()) + slack)
 
-    return Work(q.shape, device, run, check, 16 * tokens * pages * page_size * dim, inputs)
+    shape = tokens, 4, v.shape[-1]
+    return Work(shape, device, run, check, 16 * tokens * pages * page_size * dim, inputs)
 
 
 def key_blocks(device, variant, seq_q, seq_k, dim, block):
@@ -229,7 +246,8 @@ def grouped(device, variant, m, n, k, groups, kind, precision="exact"):
 
     def expect(of_rows, of_matrix):
         rows, values = of_rows(a.tensor), of_matrix(plain)
-        return ref.grouped(rows, ends.tensor.tolist(), lambda x, g: ref.product(x, values[g]))
+        rising = ends.tensor.clamp(0, m).cummax(0).values.tolist()
+        return ref.grouped(rows, rising, lambda x, g: ref.product(x, values[g]))
 
     def check(out):
         assert_gemm(out, variant, precision, expect)
@@ -259,6 +277,57 @@ def moe(device, variant, tokens, hidden, inner, experts, scheme, precision="exac
         ref.assert_within(out, want, bound)
 
     return Work((tokens, hidden), device, run, check, 24 * tokens * hidden * inner, inputs)
+
+
+def normed(x, weight):
+    return x.double() * (x.double().square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+
+
+def norm(device, variant, rows, width):
+    inputs = {name: normal(device, rows, width) for name in ("x", "residual")}
+    inputs["weight"] = normal(device, width)
+    x, residual, weight = (each.tensor for each in inputs.values())
+
+    def run(out):
+        tilefish.add_rms_norm(x, residual, weight, 1e-5, out=out[0], sum_out=out[1])
+
+    def check(out):
+        want = torch.stack([normed(x + residual, weight), (x + residual).double()])
+        ref.assert_product(out, want, want.abs())
+
+    return Work((2, rows, width), device, run, check, 4 * rows * width, inputs)
+
+
+def append(device, variant, tokens, slots):
+    """The result holds q, k's cache, and v's in e4m3. Spare tokens have slots outside them."""
+
+    def places():
+        order = torch.randperm(tokens, device=device).int()
+        return order.where((order < slots) | (order % 2 == 0), -(2**30))
+
+    inputs = {name: normal(device, tokens, 2, 256 if name == "v" else 128) for name in "qkv"}
+    inputs |= {"cos": normal(device, 40, 64), "sin": normal(device, 40, 64)}
+    inputs |= {"positions": drawn_ints(device, 50, tokens), "slots": drawn(places)}
+    inputs["weight"] = normal(device, 128)
+    q, k, v, cos, sin, positions, named, weight = (each.tensor for each in inputs.values())
+
+    def run(out):
+        q_out, k_cache, v_cache = out.split([tokens, slots, slots])
+        tilefish.kv_append(
+            k, v, k_cache, v_cache.view(E4M3), named, q=q, q_out=q_out, q_norm=weight,
+            k_norm=weight, eps=1e-5, cos=cos, sin=sin, positions=positions,
+        )  # fmt: skip
+
+    def check(out):
+        order = named.where(named >= 0, tokens).argsort()[:slots]
+        c, s = (table[positions.clamp(max=39), None].double() for table in (cos, sin))
+        low, high = normed(torch.stack([q, k]), weight).chunk(2, -1)
+        turned = torch.cat([low * c - high * s, high * c + low * s], -1)
+        want = torch.cat([turned[0], turned[1, order]])
+        ref.assert_product(out[:-slots], want, want.abs().max())
+        assert torch.equal(out[-slots:].view(E4M3).double(), ref.e4m3(v[order])), "v's cache"
+
+    return Work((tokens + 2 * slots, 2, 128), device, run, check, 4096 * tokens, inputs)
 
 
 class Sparse:
@@ -305,7 +374,7 @@ def sparse_work(device, a, b, dense_b, variant, inputs):
 
 def bsr(device, variant, m, n, k, block, per_row):
     a, b = Sparse(device, m, k, block, per_row, variant), normal(device, k, n)
-    return sparse_work(device, a, b.tensor, b.tensor, None, {"b": b})
+    return sparse_work(device, a, b.tensor, b.tensor, variant, {"b": b})
 
 
 def bsr_product(device, variant, m, n, k, block, per_row):
