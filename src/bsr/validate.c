@@ -97,6 +97,8 @@ static tlf_status resolve_bound(const tlf_bsr *a, tlf_choice bound, const tlf_ex
         call->choice.cluster = bound.cluster;
     if (!call->choice.band)
         call->choice.band = bound.band;
+    if (!call->choice.queue)
+        call->choice.queue = bound.queue;
     return TLF_OK;
 }
 

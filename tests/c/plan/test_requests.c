@@ -142,6 +142,13 @@ TEST(block_sparse_variants) {
         SERVES(c, name, ",band=1");
         REFUSES(c, name, ",cluster=64", "cluster=64");
         REFUSES(c, tlf_variant_at(&tlf_bsr_variants, !i)->name, "", "bound to");
+        if (v->choices & TLF_CHOICE_QUEUE) {
+            SERVES(create, name, ",queue=2");
+            tlf_call_info info;
+            c = matmul_call(last_plan(), 1000);
+            SUCCEEDS(provide_workspace(&c, &info));
+            CHECK(strstr(info.variant, "queue=2"));
+        }
         if (height > 16) {
             call small = create_call(TLF_F16, 1024, 1024, 16, 16, 100);
             small.create.no_merge = 1;
