@@ -79,6 +79,13 @@ static void offer(tlf_search *s, tlf_choice choice) {
         tlf_offer(s, choice, tlf_attention_cycles(shape, s->gpu, &plan));
 }
 
+/* A balanced schedule counts its tiles in 32 bits, and packed sequences that overlap may each
+ * claim the longest's. */
+static bool can_balance(const tlf_attention_shape *s, const tlf_attention_plan *plan) {
+    int64_t tiles = tlf_ceil_div(s->queries, plan->choice.variant->tile.rows / plan->pack);
+    return tiles * s->batch <= TLF_MAX_EXTENT / tlf_max(s->heads / plan->pack, 1);
+}
+
 static tlf_status price(tlf_search *s, const tlf_variant *v) {
     const tlf_attention_shape *shape = s->shape;
     tlf_choice asked = s->request;
@@ -92,17 +99,22 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
         shape->queries * (int64_t)shape->heads <= 64 * (int64_t)shape->kv_heads)
         return TLF_OK;
 
+    tlf_attention_plan whole =
+        tlf_attention_lay_out(shape, s->gpu, (tlf_choice){v, 1, .queue = TLF_ON});
+    bool balances = can_balance(shape, &whole);
+    if (!balances && asked.balance == TLF_ON)
+        return TLF_REFUSE("exec.variant has balance=2, and batch times the tiles of the longest "
+                          "sequence is over 2^30");
+
     tlf_choice choice = {v, asked.splits ? asked.splits : 1, .queue = TLF_OFF, .balance = TLF_OFF};
     offer(s, choice);
     offer(s, (tlf_choice){v, choice.splits, .queue = TLF_ON, .balance = TLF_OFF});
-    if (v->choices & TLF_CHOICE_BALANCE) {
+    if (balances && v->choices & TLF_CHOICE_BALANCE) {
         offer(s, (tlf_choice){v, 1, .queue = TLF_OFF, .balance = TLF_ON});
         offer(s, (tlf_choice){v, 1, .queue = TLF_ON, .balance = TLF_ON});
     }
 
     /* Splits pay only while the tiles are few. */
-    tlf_attention_plan whole =
-        tlf_attention_lay_out(shape, s->gpu, (tlf_choice){v, 1, .queue = TLF_ON});
     double first = 0, last = 0;
     tlf_attention_blocks(shape, &whole, (tlf_sequences){1, tlf_max(shape->queries, 1), shape->keys},
                          &first, &last);

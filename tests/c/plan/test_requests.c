@@ -70,6 +70,34 @@ TEST(attention_variants) {
     }
 }
 
+static call packed_sequences(int64_t batch, int64_t tokens) {
+    call c = attention_call(TLF_F16, 1, 1, 1, 32, 32, 128);
+    tlf_attention_args *a = &c.attention;
+    tlf_tensor *const packed[] = {&a->q, &a->k, &a->v, &a->out};
+    for (int i = 0; i < TLF_COUNT(packed); i++)
+        *packed[i] = TENSOR(TLF_F16, tokens, 32, 128);
+    a->lse = (tlf_tensor){0};
+    a->cu_seqlens_q = a->cu_seqlens_k = TENSOR(TLF_I32, batch + 1);
+    a->max_seqlen_q = a->max_seqlen_k = tokens;
+    return c;
+}
+
+/* Offsets on the device could give every sequence all the tokens. */
+TEST(a_balanced_schedule_cannot_overflow_its_count_of_tiles) {
+    use_gpu();
+    for (int64_t over = 0; over < 2; over++) {
+        call c = packed_sequences((1 << 14) + over, 1 << 17);
+        c.exec.variant = "sm90_d128_q64_k64_general,balance=2";
+        tlf_call_info info;
+        check_status(HERE, provide_workspace(&c, &info), over ? TLF_UNSUPPORTED : TLF_OK,
+                     over ? "over 2^30" : "");
+    }
+    call c = packed_sequences(1 << 18, 1 << 17);
+    tlf_call_info info;
+    SUCCEEDS(provide_workspace(&c, &info));
+    CHECK(!strstr(info.variant, "balance=2"));
+}
+
 static const unsigned reads[WEIGHT_KINDS] = {TLF_READS(raw), TLF_READS(prepacked), TLF_READS(nvfp4),
                                              TLF_READS(mxfp4), TLF_READS(int4)};
 
@@ -296,8 +324,8 @@ TEST(attention_does_without_a_workspace) {
 }
 
 RUN(CASE(an_e4m3_q_is_refused_where_no_kernel_serves_it), CASE(attention_does_without_a_workspace),
-    CASE(attention_variants), CASE(gemm_variants_alone_and_in_a_layer_of_experts),
-    CASE(a_gpu_refuses_plain_mxfp4), CASE(block_sparse_variants),
-    CASE(a_free_plan_refuses_variants_of_another_height),
+    CASE(attention_variants), CASE(a_balanced_schedule_cannot_overflow_its_count_of_tiles),
+    CASE(gemm_variants_alone_and_in_a_layer_of_experts), CASE(a_gpu_refuses_plain_mxfp4),
+    CASE(block_sparse_variants), CASE(a_free_plan_refuses_variants_of_another_height),
     CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
     CASE(blocks_of_64_are_stacked_only_for_a_wide_b), CASE(workspaces))
