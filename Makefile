@@ -35,7 +35,7 @@ test: test-c test-python
 test-c: tools
 	@$(need) cmocka || echo "Going on without the unit tests."
 	$(call compile,$(with_tests))
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-python: tools
 	@$(need) python
