@@ -773,7 +773,7 @@ TLF_API tlf_status tlf_bsr_product_matmul(const tlf_bsr_product_matmul_args *arg
 
 /* `tilefish tune` writes a file of the fastest variant for each GPU and problem. A CUDA call that
  * names no variant takes its entry's. An entry that is stale, because its variant is unknown or
- * cannot serve the call, gives way to the library's choice.
+ * cannot serve the call with the workspace that it was given, gives way to the library's choice.
  *
  * Until one of the functions below succeeds, the file is the one that TILEFISH_TUNING names in the
  * environment, read by the first such call. If it is missing or damaged, all such calls and their

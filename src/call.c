@@ -83,6 +83,10 @@ static void write_key(const tlf_steps *steps, const tlf_call *call, tlf_key *key
     tlf_key_add(key, "portable", call->gpu->family == TLF_PORTABLE);
 }
 
+static bool lacks_workspace(const tlf_call *call) {
+    return call->workspace_bytes > (call->exec.workspace ? call->exec.workspace_bytes : 0);
+}
+
 /* Plans for the caller's request or, if that is open, for the call's entry in the loaded tuning. */
 static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
     tlf_choice request = call->choice;
@@ -100,14 +104,10 @@ static tlf_status plan(const tlf_steps *steps, tlf_call *call) {
         bool serves =
             tlf_parse_choice(variant, call->variants, NULL, &tuned) == TLF_OK &&
             tlf_family_runs(call->gpu->family, call->gpu->by_name, tuned.variant->family) &&
-            steps->plan(call, tuned) == TLF_OK;
+            steps->plan(call, tuned) == TLF_OK && !(call->frugal && lacks_workspace(call));
         call->tuning = serves ? TLF_TUNED : TLF_TUNING_STALE;
     }
     return call->tuning == TLF_TUNED ? TLF_OK : steps->plan(call, request);
-}
-
-static bool lacks_workspace(const tlf_call *call) {
-    return call->workspace_bytes > (call->exec.workspace ? call->exec.workspace_bytes : 0);
 }
 
 static tlf_status prepare(const tlf_steps *steps, const void *args, tlf_call *call, bool runs) {

@@ -121,6 +121,21 @@ TEST(entries_steer_each_operator) {
     check_entries(matmul_call(last_plan(), 512), TLF_OP_BSR_MATMUL);
 }
 
+static void runs_without_workspace(call c, const char *entry) {
+    load_entry("unnamed", ask(c).problem, entry);
+    CHECK(ask(c).tuning == TLF_TUNED && ask(c).workspace_bytes);
+    SUCCEEDS(submit(&c));
+}
+
+TEST(an_entry_that_needs_a_workspace_gives_way_where_there_is_none) {
+    use_gpu();
+    call create = create_call(TLF_F16, 1024, 1024, 128, 128, 30);
+    SUCCEEDS(submit(&create));
+    runs_without_workspace(matmul_call(last_plan(), 512), "sm90_h128_n128,queue=2");
+    runs_without_workspace(layer_call(TLF_BF16, PREPACKED_NVFP4, TLF_FP8, 9, (layer){.n = 64, 128}),
+                           "sm90_t256_r128_nvfp4_fp8");
+}
+
 TEST(every_key_can_be_stored) {
     call (*const draws[])(tlf_dtype) = {random_attention, random_gemm, random_layer,
                                         random_experts};
@@ -228,6 +243,7 @@ TEST(a_load_is_safe_beside_searches) {
 RUN(CASE(a_bad_file_in_the_environment_fails_calls_until_a_load),
     CASE(version_1_loads_and_its_keys_still_match),
     CASE(a_hopper_entry_is_stale_on_the_portable_path), CASE(entries_steer_each_operator),
+    CASE(an_entry_that_needs_a_workspace_gives_way_where_there_is_none),
     CASE(every_key_can_be_stored), CASE(each_kind_of_weights_and_precision_has_its_own_key),
     CASE(a_first_release_info_is_not_overrun), CASE(any_editor_may_save_it),
     CASE(damage_is_named_and_changes_nothing), CASE(mutated_text_loads_or_names_a_line),
