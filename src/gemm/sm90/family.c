@@ -116,7 +116,7 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
                                                : tlf_ceil_div(m, tokens) < tlf_ceil_div(m, below));
         /* Each tile of a group takes its own width, so there is room for a popular one. */
         bool cramped = shape->grouped && tokens < tlf_min(m, ROOMY_TOKENS) &&
-                       tokens < 4 * shape->usual_m / shape->batch + TLF_GEMM_CHUNK;
+                       tokens < 4 * (int64_t)shape->usual_m / shape->batch + TLF_GEMM_CHUNK;
         if (asked ? tokens == asked : gains && !cramped)
             offer_schedules(s, v, tokens);
     }
