@@ -181,7 +181,7 @@ void params_print_json(const Param *table, const void *values) {
         if (param->kind == KIND_ENUM || param->kind == KIND_TEXT)
             print_json_string(value.data);
         else
-            fputs(isnan(get_number(param, values)) ? "null" : value.data, stdout);
+            fputs(isfinite(get_number(param, values)) ? value.data : "null", stdout);
     }
     putchar('}');
 }

@@ -68,6 +68,8 @@ expect("bench gemm --m 2 --n 32 --k 64 --format int4 --block 32 --zeros --gated 
 expect_json(nvfp4 operator)
 expect_json(exact precision)
 expect_json(2816 bytes) # 2 * 32 rows of 32 + 2 * 3 bytes, and 256 and 128 for a and out
+expect("bench gemm --m 2 --n 32 --k 64 --gated --activation clamped --limit inf ${quick} --json" 0
+       "limit.: null")
 # Each of 3 * 2 slots takes three products of 2 * 64 * 32 operations, unless another shard has it.
 set(layer "bench moe --tokens 3 --top-k 2 --hidden 64 --inner 32 --experts 4 ${quick} --json")
 expect("${layer}" 0)
