@@ -113,6 +113,8 @@ static Array *index_array(Job *job, const char *name, bool wide) {
 static const char *describe(Job *job) {
     const AppendParams *p = job->params;
     AppendState *s = job->state;
+    if ((p->scale != 0 || p->scales) && !p->fp8)
+        return "--scale and --scales need --fp8";
     s->page_size = p->page_size ? p->page_size : p->tokens + 3;
     s->capacity = round_up(p->tokens + 3, s->page_size);
     describe_inputs(job);
