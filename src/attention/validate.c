@@ -264,8 +264,7 @@ static tlf_status read_block_size(const char *name, int32_t given, int32_t *size
 static tlf_status read_key_blocks(const tlf_attention_args *args, tlf_attention_problem *p) {
     const tlf_tensor *indices = &args->key_block_indices, *counts = &args->key_block_counts;
     tlf_key_blocks *k = &p->key_blocks;
-    if (!tlf_present(indices) && !indices->data && !tlf_present(counts) && !counts->data &&
-        !args->query_block && !args->key_block)
+    if (!tlf_given(indices) && !tlf_given(counts) && !args->query_block && !args->key_block)
         return TLF_OK;
     TLF_TRY(tlf_check_tensor("key_block_indices", indices, TLF_TYPE(TLF_I32), 4, 4));
     TLF_TRY(tlf_check_tensor("key_block_counts", counts, TLF_TYPE(TLF_I32), 3, 3));

@@ -4,8 +4,6 @@
 
 #include <inttypes.h>
 
-#define INDEX_TYPES (TLF_TYPE(TLF_I32) | TLF_TYPE(TLF_I64))
-
 static tlf_status check_size(const char *name, int64_t size, int least) {
     if (size < least)
         return TLF_INVALID("%s is %" PRId64 "; expected %d or more", name, size, least);
@@ -13,13 +11,11 @@ static tlf_status check_size(const char *name, int64_t size, int least) {
 }
 
 tlf_status tlf_bsr_check_create(const tlf_bsr_create_args *args) {
-    if (args->typical_n < 0)
-        return TLF_INVALID("typical_n is %d; expected 0 or more", args->typical_n);
-    TLF_TRY(tlf_check_extent("typical_n", args->typical_n));
+    TLF_TRY(check_size("typical_n", args->typical_n, 0));
     TLF_TRY(check_size("rows", args->rows, 0));
     TLF_TRY(check_size("cols", args->cols, 0));
-    TLF_TRY(tlf_check_tensor("row_offsets", &args->row_offsets, INDEX_TYPES, 1, 1));
-    TLF_TRY(tlf_check_tensor("col_indices", &args->col_indices, INDEX_TYPES, 1, 1));
+    TLF_TRY(tlf_check_tensor("row_offsets", &args->row_offsets, TLF_TYPES_INDEX, 1, 1));
+    TLF_TRY(tlf_check_tensor("col_indices", &args->col_indices, TLF_TYPES_INDEX, 1, 1));
     TLF_TRY(tlf_check_tensor("values", &args->values, TLF_TYPES_16, 3, 3));
     const int64_t *shape = args->values.shape;
     TLF_TRY(check_size("the block height, values.shape[1],", shape[1], 1));

@@ -118,8 +118,7 @@ tlf_status tlf_check_tensor(const char *name, const tlf_tensor *t, unsigned type
 
 tlf_status tlf_check_optional(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
                               int max_ndim) {
-    return tlf_present(t) || t->data ? tlf_check_tensor(name, t, types, min_ndim, max_ndim)
-                                     : TLF_OK;
+    return tlf_given(t) ? tlf_check_tensor(name, t, types, min_ndim, max_ndim) : TLF_OK;
 }
 
 tlf_status tlf_check_shape(const char *name, const tlf_tensor *t, int ndim, const int64_t *shape,

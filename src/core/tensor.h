@@ -10,8 +10,15 @@
 /* Kernels hold coordinates in 32 bits, with room to add two of them. Offsets are 64-bit. */
 #define TLF_MAX_EXTENT ((int64_t)1 << 30)
 
+#define TLF_TYPES_INDEX (TLF_TYPE(TLF_I32) | TLF_TYPE(TLF_I64))
+
 static inline bool tlf_present(const tlf_tensor *t) {
     return t->dtype != TLF_NONE;
+}
+
+/* For a view that is not checked yet: a pointer with no type is a mistake, not an absence. */
+static inline bool tlf_given(const tlf_tensor *t) {
+    return tlf_present(t) || t->data;
 }
 
 const char *tlf_dtype_name(int32_t dtype);
@@ -21,7 +28,7 @@ const char *tlf_dtype_name(int32_t dtype);
 tlf_status tlf_check_tensor(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
                             int max_ndim);
 
-/* The same for a view that may be absent. A pointer with no type is a mistake, not an absence. */
+/* The same for a view that need not be given. */
 tlf_status tlf_check_optional(const char *name, const tlf_tensor *t, unsigned types, int min_ndim,
                               int max_ndim);
 

@@ -39,13 +39,9 @@ tlf_status tlf_nvfp4_bytes(tlf_nvfp4_layout layout, int64_t rows, int64_t k, int
     return tlf_matrix_bytes(&m, data_bytes, scale_bytes, &zero_bytes);
 }
 
-static bool tensor_given(const tlf_tensor *t) {
-    return tlf_present(t) || t->data;
-}
-
 /* An optional matrix that is half filled in is a mistake, not an absence. */
 static bool matrix_given(const tlf_nvfp4 *x) {
-    return tensor_given(&x->data) || tensor_given(&x->scales) || tensor_given(&x->global_scales) ||
+    return tlf_given(&x->data) || tlf_given(&x->scales) || tlf_given(&x->global_scales) ||
            x->reserved;
 }
 
@@ -82,7 +78,7 @@ static tlf_status adapt_gemm(const tlf_nvfp4_gemm_args *given, gemm_call *to) {
         TLF_TRY(tlf_check_tensor("a", &from.a, TLF_TYPES_16, 2, 3));
     }
     if (matrix_given(&from.b2)) {
-        if (tensor_given(&from.bias))
+        if (tlf_given(&from.bias))
             return TLF_INVALID("bias is given with b2; expected no bias in a gated call");
         to->args.b2 = &to->b2;
         to->args.gate.activation = from.activation;

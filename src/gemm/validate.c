@@ -3,10 +3,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-static bool tensor_given(const tlf_tensor *t) {
-    return tlf_present(t) || t->data;
-}
-
 tlf_status tlf_check_precision(int32_t precision) {
     if (precision != TLF_EXACT && precision != TLF_FP8)
         return TLF_INVALID("precision is %d; expected TLF_EXACT or TLF_FP8", precision);
@@ -61,8 +57,8 @@ static tlf_status read_gate(tlf_gemm_inputs *in, tlf_gemm_problem *p) {
         return TLF_INVALID("gate.activation is %d; expected 0, with neither b2 nor activate",
                            p->gate.activation);
     if (!p->gated)
-        return tensor_given(&args->bias2) ? TLF_INVALID("bias2 is given; expected it only with b2")
-                                          : TLF_OK;
+        return tlf_given(&args->bias2) ? TLF_INVALID("bias2 is given; expected it only with b2")
+                                       : TLF_OK;
     TLF_TRY(tlf_read_weights(TLF_MATRIX_LABELS("b2"), args->b2, &in->b2, &p->b2));
     return tlf_check_gated_pair(&in->b2, &in->b);
 }
@@ -84,7 +80,7 @@ static tlf_status read_groups(const tlf_gemm_inputs *in, tlf_gemm_problem *p) {
 }
 
 static tlf_status read_a_scale(const tlf_gemm_args *args, tlf_gemm_problem *p) {
-    if (!tensor_given(&args->a_scale))
+    if (!tlf_given(&args->a_scale))
         return TLF_OK;
     if (args->a.dtype != TLF_E4M3)
         return TLF_INVALID("a_scale is given, and a is %s; expected it only with e4m3",
@@ -104,7 +100,7 @@ static tlf_status read_a(tlf_gemm_inputs *in, tlf_matrix_labels labels, tlf_gemm
         p->a_nvfp4.global_scale = 1;
         return tlf_check_unit_stride("a", &args->a);
     }
-    if (tensor_given(&args->a))
+    if (tlf_given(&args->a))
         return TLF_INVALID("a and %s are both given; expected one of them", labels.name);
     TLF_TRY(tlf_copy_matrix(labels, args->a_matrix, &in->a_matrix));
     TLF_TRY(tlf_read_matrix(&in->a_matrix, &p->a_nvfp4));

@@ -7,8 +7,6 @@
 
 #include <inttypes.h>
 
-#define INDEX_TYPES (TLF_TYPE(TLF_I32) | TLF_TYPE(TLF_I64))
-
 /* Fewer heads than this take less time than waking the threads. */
 enum { MIN_THREADED_HEADS = 128 };
 
@@ -31,7 +29,7 @@ static tlf_status check_inputs(const tlf_kv_append_args *a) {
     TLF_TRY(check_beside_k("q", &a->q, a->k, 1, "[tokens, heads, dim]"));
     TLF_TRY(tlf_check_together("q", &a->q, "q_out", &a->q_out));
     TLF_TRY(tlf_check_shaped_as("q_out", &a->q_out, TLF_TYPE(a->k.dtype), &a->q, "q's shape"));
-    TLF_TRY(tlf_check_tensor("slots", &a->slots, INDEX_TYPES, 1, 1));
+    TLF_TRY(tlf_check_tensor("slots", &a->slots, TLF_TYPES_INDEX, 1, 1));
     return tlf_check_shape("slots", &a->slots, 1, a->k.shape, "[tokens]");
 }
 
@@ -52,7 +50,7 @@ static tlf_status check_rotary(const tlf_kv_append_args *a) {
     TLF_TRY(tlf_check_optional("cos", &a->cos, TLF_TYPES_FLOAT, 2, 2));
     TLF_TRY(tlf_check_pieces("cos", &a->cos));
     TLF_TRY(tlf_check_together("cos", &a->cos, "sin", &a->sin));
-    TLF_TRY(tlf_check_optional("positions", &a->positions, INDEX_TYPES, 1, 1));
+    TLF_TRY(tlf_check_optional("positions", &a->positions, TLF_TYPES_INDEX, 1, 1));
     if (!tlf_present(&a->cos)) {
         const char *stray = a->sin.data                  ? "sin"
                             : tlf_present(&a->positions) ? "positions"

@@ -37,7 +37,7 @@ static tlf_status read_up(tlf_moe_inputs *in, tlf_gemm_problem *p) {
     TLF_TRY(tlf_check_gate("activation", &p->gate, p->gated));
     TLF_TRY(read_bias("up_bias", &args->up_bias, "[E, I]", p, p->gated ? &p->bias2 : &p->bias));
     if (!p->gated)
-        return tlf_present(&args->gate_bias) || args->gate_bias.data
+        return tlf_given(&args->gate_bias)
                    ? TLF_INVALID("gate_bias is given; expected it only with gate")
                    : TLF_OK;
     p->b2 = up;
@@ -68,8 +68,8 @@ static tlf_status read_tokens(const tlf_moe_args *args, tlf_moe_problem *p) {
     const int64_t tokens = args->x.shape[0], top_k = args->expert_ids.shape[1];
     const int64_t states[] = {tokens, p->up.k}, slots[] = {tokens, top_k};
     TLF_TRY(read_rows("x", &args->x, TLF_TYPES_16, states, "[tokens, H]", &p->x));
-    TLF_TRY(read_rows("expert_ids", &args->expert_ids, TLF_TYPE(TLF_I32) | TLF_TYPE(TLF_I64), slots,
-                      "[tokens, top_k]", &p->ids));
+    TLF_TRY(read_rows("expert_ids", &args->expert_ids, TLF_TYPES_INDEX, slots, "[tokens, top_k]",
+                      &p->ids));
     TLF_TRY(read_rows("expert_weights", &args->expert_weights, TLF_TYPES_FLOAT, slots,
                       "[tokens, top_k]", &p->weights));
     TLF_TRY(read_rows("out", &args->out, TLF_TYPES_FLOAT, states, "[tokens, H]", &p->out));

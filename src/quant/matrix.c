@@ -105,7 +105,7 @@ static tlf_status check_bytes(const char *name, const tlf_tensor *t, bool batche
 
 static tlf_status check_absent(const char *name, const tlf_tensor *t, const char *matrix,
                                const char *reason) {
-    if (tlf_present(t) || t->data)
+    if (tlf_given(t))
         return TLF_INVALID("%s is given; expected it absent, since %s %s", name, matrix, reason);
     return TLF_OK;
 }
