@@ -241,9 +241,9 @@ typedef struct tlf_attention_args {
     int32_t query_block;          /* the queries in a block: 64 or 128; 0 is 128 */
     int32_t key_block;            /* the keys, likewise */
 
-    /* Optional, for operands that are e4m3: fp32 [1] or [kv_heads], read on the device. The operand
-     * is its bytes' values times its scale. A scale of q or k that the host knows can go into
-     * `scale` instead, and one of v into `v_factor`, which must be finite. */
+    /* Optional, for operands that are e4m3: fp32 [], [1] or [kv_heads], read on the device. The
+     * operand is its bytes' values times its scale. A scale of q or k that the host knows can go
+     * into `scale` instead, and one of v into `v_factor`, which must be finite. */
     tlf_tensor q_scale, k_scale, v_scale;
     int32_t has_v_factor;
     float v_factor;

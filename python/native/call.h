@@ -23,7 +23,6 @@ typedef struct call {
 
 /* What the library asks of a tensor. One with another layout is copied. */
 enum {
-    ANY_LAYOUT = 0,
     UNIT_STRIDE = 1 << 0,  /* the last stride is 1 */
     ALIGNED = 1 << 1,      /* so too, and the pointer and other strides are multiples of 16 bytes */
     EITHER_MAJOR = 1 << 2, /* a matrix with one stride of 1 */

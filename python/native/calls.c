@@ -36,9 +36,9 @@ static const field attention_fields[] = {
     FIELD(key_block_counts, OPTIONAL),
     FIELD(query_block, 0),
     FIELD(key_block, 0),
-    ROW("q_scale", q_scale, &one_dim_kind, OPTIONAL),
-    ROW("k_scale", k_scale, &one_dim_kind, OPTIONAL),
-    ROW("v_scale", v_scale, &one_dim_kind, OPTIONAL),
+    FIELD(q_scale, OPTIONAL),
+    FIELD(k_scale, OPTIONAL),
+    FIELD(v_scale, OPTIONAL),
     COMPOUND("v_factor", &v_factor_kind),
     {0},
 };

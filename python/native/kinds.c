@@ -38,25 +38,17 @@ static void read_alignment(call *c, const field *Py_UNUSED(f), PyObject *const *
 }
 const kind alignment_kind = {read_alignment, 1, "bool {name}"};
 
-static void read_with_dims(call *c, const field *f, PyObject *const *arg, tlf_tensor *t, int ndim) {
+static void read_four_dims(call *c, const field *f, PyObject *const *arg, void *member) {
+    tlf_tensor *t = member;
     tensor_kind.read(c, f, arg, t);
-    int missing = ndim - t->ndim;
+    int missing = 4 - t->ndim;
     if (t->dtype == TLF_NONE || missing <= 0)
         return;
-    for (int i = ndim - 1; i >= 0; i--) {
+    for (int i = 3; i >= 0; i--) {
         t->shape[i] = i < missing ? 1 : t->shape[i - missing];
         t->strides[i] = i < missing ? 0 : t->strides[i - missing];
     }
-    t->ndim = ndim;
-}
-
-static void read_one_dim(call *c, const field *f, PyObject *const *arg, void *member) {
-    read_with_dims(c, f, arg, member, 1);
-}
-const kind one_dim_kind = {read_one_dim, 1, "Tensor{optional} {name}"};
-
-static void read_four_dims(call *c, const field *f, PyObject *const *arg, void *member) {
-    read_with_dims(c, f, arg, member, 4);
+    t->ndim = 4;
 }
 const kind four_dims_kind = {read_four_dims, 1, "Tensor{optional} {name}"};
 

@@ -9,7 +9,7 @@
 extern const kind scale_kind, v_factor_kind, window_kind, alignment_kind;
 
 /* For a tensor whose missing leading dimensions are 1. */
-extern const kind one_dim_kind, four_dims_kind;
+extern const kind four_dims_kind;
 
 /* COMPOUND, for tlf_attention_merge_args: its outs and lses. */
 extern const kind parts_kind;

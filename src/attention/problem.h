@@ -21,7 +21,7 @@ typedef struct tlf_attention_problem {
     tlf_tensor lse;          /* [batch, heads, rows]; this and the rest may be absent */
     tlf_tensor sinks;        /* [heads] */
     tlf_tensor mask;         /* [batch, heads, max_queries, max_keys], with stride 0 to broadcast */
-    tlf_tensor q_scale, k_scale, v_scale; /* [kv_heads], with stride 0 to broadcast */
+    tlf_tensor q_scale, k_scale, v_scale; /* [kv_heads], or [1] with stride 0 */
     float v_factor;                       /* 1 if none was given */
     tlf_key_blocks key_blocks;
     bool latent;      /* whether v is the first columns of k */

@@ -207,16 +207,8 @@ static tlf_status check_scaled(const char *name, const tlf_tensor *operand) {
 
 static tlf_status read_scale(const char *name, const tlf_tensor *given, const tlf_tensor *operand,
                              int32_t kv_heads, tlf_tensor *scale) {
-    TLF_TRY(tlf_check_optional(name, given, TLF_TYPE(TLF_F32), 1, 1));
-    if (!tlf_present(given))
-        return TLF_OK;
-    TLF_TRY(check_scaled(name, operand));
-    if (given->shape[0] != 1 && given->shape[0] != kv_heads)
-        return TLF_INVALID("%s has %" PRId64 " entries; expected 1 or kv_heads = %d", name,
-                           given->shape[0], kv_heads);
-    *scale = tlf_with_ndim(given, 1);
-    scale->shape[0] = kv_heads;
-    return TLF_OK;
+    TLF_TRY(tlf_read_head_scales(name, given, kv_heads, scale));
+    return tlf_present(given) ? check_scaled(name, operand) : TLF_OK;
 }
 
 static tlf_status read_scales(const tlf_attention_args *args, tlf_attention_problem *p) {

@@ -133,6 +133,16 @@ tlf_status tlf_check_shape(const char *name, const tlf_tensor *t, int ndim, cons
                        tlf_list_text(shape, ndim).chars);
 }
 
+tlf_status tlf_read_head_scales(const char *name, const tlf_tensor *t, int64_t kv_heads,
+                                tlf_tensor *row) {
+    TLF_TRY(tlf_check_optional(name, t, TLF_TYPE(TLF_F32), 0, 1));
+    *row = tlf_with_ndim(t, 1);
+    if (!tlf_present(row) || row->shape[0] == 1 || row->shape[0] == kv_heads)
+        return TLF_OK;
+    return TLF_INVALID("%s has %" PRId64 " entries; expected 1 or kv_heads = %" PRId64, name,
+                       row->shape[0], kv_heads);
+}
+
 tlf_status tlf_check_extent(const char *what, int64_t size) {
     if (size > TLF_MAX_EXTENT)
         return TLF_REFUSE("%s is %" PRId64 "; the limit is 2^30", what, size);

@@ -36,6 +36,11 @@ tlf_status tlf_check_optional(const char *name, const tlf_tensor *t, unsigned ty
 tlf_status tlf_check_shape(const char *name, const tlf_tensor *t, int ndim, const int64_t *shape,
                            const char *meaning);
 
+/* Requires optional fp32 scales, [], [1] or [kv_heads]. `row` gets them with one dimension, whose
+ * stride is 0 if one scale serves all heads. */
+tlf_status tlf_read_head_scales(const char *name, const tlf_tensor *t, int64_t kv_heads,
+                                tlf_tensor *row);
+
 /* Refuses, as unsupported, a size past TLF_MAX_EXTENT. */
 tlf_status tlf_check_extent(const char *what, int64_t size);
 

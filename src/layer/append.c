@@ -95,10 +95,8 @@ static tlf_append_part part_of(const tlf_tensor *from, const tlf_tensor *to, int
 /* `name` is that of the tensor, and `side` is "k" or "v". */
 static tlf_status read_scale(const char *side, const char *name, const tlf_tensor *scales,
                              float scale, int64_t kv_heads, tlf_append_part *part) {
-    TLF_TRY(tlf_check_optional(name, scales, TLF_TYPE(TLF_F32), 0, 1));
-    tlf_tensor row = tlf_with_ndim(scales, 1);
-    if (row.shape[0] != 1)
-        TLF_TRY(tlf_check_shape(name, scales, 1, &kv_heads, "[1] or [kv_heads]"));
+    tlf_tensor row;
+    TLF_TRY(tlf_read_head_scales(name, scales, kv_heads, &row));
     if (!isfinite(scale) || scale < 0)
         return TLF_INVALID("%s_factor is %g; expected a positive finite number", side, scale);
     if (part->to_dtype != TLF_E4M3 && (tlf_present(scales) || scale != 0))

@@ -100,7 +100,7 @@ TEST(append_scales_and_norms) {
     ACCEPTED(A.k_scale = tlf_contiguous(take(4), TLF_F32, 0, NULL));
     INVALID("k_factor is -1", A.k_factor = -1);
     INVALID("k_factor is inf", A.k_factor = INFINITY);
-    INVALID("k_scale has shape [3]", A.k_scale = TENSOR(TLF_F32, 3));
+    INVALID("k_scale has 3 entries", A.k_scale = TENSOR(TLF_F32, 3));
     INVALID("k_scale is fp16", A.k_scale = TENSOR(TLF_F16, 1));
     INVALID("k_norm has shape [16]", A.k_norm.shape[0] = 16);
     INVALID("q_norm is given, but q is absent", A.q_norm = A.k_norm, A.q = A.q_out = absent);
