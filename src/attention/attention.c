@@ -11,11 +11,12 @@ typedef struct prepared {
 
 static tlf_status validate(void *state, const void *args) {
     prepared *p = state;
+    tlf_tensor_list tensors;
     TLF_TRY(tlf_read_args(args, TLF_SIZE_THROUGH(tlf_attention_args, max_seqlen_k), &p->args,
                           sizeof p->args));
-    TLF_TRY(tlf_attention_validate(&p->args, &p->problem));
+    TLF_TRY(tlf_attention_validate(&p->args, &p->problem, &tensors));
     TLF_TRY(tlf_call_resolve(&p->args.exec, &tlf_attention_variants, &p->call));
-    p->call.tensors = tlf_attention_tensors(&p->args);
+    p->call.tensors = tensors;
     /* A packed out can have rows and yet no sequence. */
     p->call.empty =
         !tlf_elements(&p->problem.out) || (!p->problem.batch.size && !p->problem.zeroes_rows);

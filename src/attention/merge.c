@@ -11,9 +11,11 @@ static tlf_status read_part(const tlf_attention_merge_args *args, int index, tlf
     char out_name[24], lse_name[24];
     (void)snprintf(out_name, sizeof out_name, "outs[%d]", index);
     (void)snprintf(lse_name, sizeof lse_name, "lses[%d]", index);
-    TLF_TRY(tlf_check_like(out_name, out, &args->out, "out's shape"));
+    int ndim = args->out.ndim;
+    TLF_TRY(tlf_check_tensor(out_name, out, TLF_TYPE(args->out.dtype), ndim, ndim));
+    TLF_TRY(tlf_check_shape(out_name, out, ndim, args->out.shape, "out's shape"));
     TLF_TRY(tlf_check_rows_aligned(out_name, out));
-    TLF_TRY(tlf_check_tensor(lse_name, lse, TLF_TYPE(TLF_F32), out->ndim - 1, out->ndim - 1));
+    TLF_TRY(tlf_check_tensor(lse_name, lse, TLF_TYPE(TLF_F32), ndim - 1, ndim - 1));
     TLF_TRY(tlf_check_lse_shape(lse_name, lse, out));
     *part = tlf_merge_part_of(out, lse);
     return tlf_check_overlap(&TLF_TENSORS(2, {"out", &args->out}, {"lse", &args->lse},

@@ -4,17 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args) {
-    return TLF_TENSORS(2, {"out", &args->out}, {"lse", &args->lse}, {"q", &args->q},
-                       {"k", &args->k}, {"v", &args->v}, {"sinks", &args->sinks},
-                       {"mask", &args->mask}, {"kv_lengths", &args->kv_lengths},
-                       {"block_table", &args->block_table}, {"cu_seqlens_q", &args->cu_seqlens_q},
-                       {"cu_seqlens_k", &args->cu_seqlens_k},
-                       {"key_block_indices", &args->key_block_indices},
-                       {"key_block_counts", &args->key_block_counts}, {"q_scale", &args->q_scale},
-                       {"k_scale", &args->k_scale}, {"v_scale", &args->v_scale});
-}
-
 static tlf_status check_heads(const char *name, const tlf_tensor *t, int most) {
     int64_t dim = t->shape[t->ndim - 1];
     int unit = t->dtype == TLF_E4M3 ? 16 : 8;
@@ -30,12 +19,6 @@ static tlf_status check_heads(const char *name, const tlf_tensor *t, int most) {
 
 tlf_status tlf_check_heads(const char *name, const tlf_tensor *t) {
     return check_heads(name, t, TLF_MAX_HEAD_DIM);
-}
-
-tlf_status tlf_check_like(const char *name, const tlf_tensor *t, const tlf_tensor *model,
-                          const char *meaning) {
-    TLF_TRY(tlf_check_tensor(name, t, TLF_TYPE(model->dtype), model->ndim, model->ndim));
-    return tlf_check_shape(name, t, model->ndim, model->shape, meaning);
 }
 
 tlf_status tlf_check_lse_shape(const char *name, const tlf_tensor *lse, const tlf_tensor *out) {
@@ -286,7 +269,8 @@ static tlf_status read_key_blocks(const tlf_attention_args *args, tlf_attention_
     return TLF_OK;
 }
 
-tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem) {
+tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem,
+                                  tlf_tensor_list *tensors) {
     if (args->reserved)
         return TLF_INVALID("reserved is %d; expected 0", args->reserved);
     TLF_TRY(check_operands(args));
@@ -304,6 +288,13 @@ tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_
     TLF_TRY(read_mask(args, problem));
     TLF_TRY(read_key_blocks(args, problem));
     problem->zeroes_rows = args->zero_unused_rows && problem->batch.cu_seqlens_q;
-    tlf_tensor_list tensors = tlf_attention_tensors(args);
-    return tlf_check_overlap(&tensors);
+    *tensors =
+        TLF_TENSORS(2, {"out", &args->out}, {"lse", &args->lse}, {"q", &args->q}, {"k", &args->k},
+                    {"v", &args->v}, {"sinks", &args->sinks}, {"mask", &args->mask},
+                    {"kv_lengths", &args->kv_lengths}, {"block_table", &args->block_table},
+                    {"cu_seqlens_q", &args->cu_seqlens_q}, {"cu_seqlens_k", &args->cu_seqlens_k},
+                    {"key_block_indices", &args->key_block_indices},
+                    {"key_block_counts", &args->key_block_counts}, {"q_scale", &args->q_scale},
+                    {"k_scale", &args->k_scale}, {"v_scale", &args->v_scale});
+    return tlf_check_overlap(tensors);
 }

@@ -4,16 +4,12 @@
 
 #include "attention/problem.h"
 
-/* The list points into `args`. */
-tlf_tensor_list tlf_attention_tensors(const tlf_attention_args *args);
-
-/* Checks every rule but those on `exec`, and reads no tensor. */
-tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem);
+/* Checks every rule but those on `exec`, and reads no tensor. The list points into `args`. */
+tlf_status tlf_attention_validate(const tlf_attention_args *args, tlf_attention_problem *problem,
+                                  tlf_tensor_list *tensors);
 
 /* These also serve the merge. The first checks a tensor whose last dimension is the head dim. */
 tlf_status tlf_check_heads(const char *name, const tlf_tensor *t);
-tlf_status tlf_check_like(const char *name, const tlf_tensor *t, const tlf_tensor *model,
-                          const char *meaning);
 tlf_status tlf_check_lse(const tlf_tensor *lse, const tlf_tensor *out);
 
 /* For an lse that has passed tlf_check_optional(). */
