@@ -128,26 +128,17 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
     return TLF_OK;
 }
 
-static tlf_status check_e4m3_queries(const tlf_attention_problem *p, const tlf_gpu *gpu) {
-    if (gpu->family != TLF_FAMILY_sm90)
-        return TLF_REFUSE("q is e4m3, which only the sm90 kernels serve; expected 16 bits");
-    if (TLF_IS_WIDE(tlf_max(p->dim, p->v_dim)))
-        return TLF_REFUSE("q is e4m3 with a head dim over 256; expected 16 bits");
-    if (features_of(p) & TLF_SERVES(FAR_PAGES))
-        return TLF_REFUSE("q is e4m3 with a cache of over 64 GiB; expected 16 bits");
-    return TLF_OK;
-}
-
 tlf_status tlf_attention_plan_for(const tlf_attention_problem *p, const tlf_call *call,
                                   tlf_choice request, tlf_attention_plan *plan) {
-    if (p->q.dtype == TLF_E4M3)
-        TLF_TRY(check_e4m3_queries(p, call->gpu));
     tlf_attention_shape shape = shape_of(p, call->frugal);
     tlf_search search = {&tlf_attention_variants, call->gpu, request, p->q.dtype,
                          features_of(p),          price,     &shape,  .shape_bytes = sizeof shape};
     TLF_TRY(tlf_pick(&search));
-    if (!search.best.variant)
+    if (!search.best.variant && call->frugal)
         return TLF_REFUSE("this call needs a workspace");
+    if (!search.best.variant) /* the portable kernels serve every other call */
+        return TLF_REFUSE("q is e4m3, which only the sm90 kernels serve, with head dims of up to "
+                          "256 and a cache of up to 64 GiB; expected 16 bits");
     *plan = tlf_attention_lay_out(&shape, call->gpu, search.best);
     TLF_TRY(tlf_check_extent("the number of attention tiles", plan->units));
     TLF_TRY(tlf_check_extent("the number of partial rows", plan->partial_rows));

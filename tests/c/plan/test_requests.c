@@ -293,7 +293,7 @@ TEST(an_e4m3_q_is_refused_where_no_kernel_serves_it) {
     describe_h100();
     call good = fp8_queries(256);
     ACCEPTED();
-    UNSUPPORTED("q is e4m3 with a head dim over 256", c = fp8_queries(272));
+    UNSUPPORTED("with head dims of up to 256", c = fp8_queries(272));
     make_up_portable_gpu();
     UNSUPPORTED("q is e4m3, which only the sm90 kernels serve");
     ACCEPTED(c.attention.q = TENSOR(TLF_BF16, 1, 4, 2, 256));
