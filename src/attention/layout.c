@@ -142,9 +142,8 @@ tlf_attention_plan tlf_attention_lay_out(const tlf_attention_shape *s, const tlf
         merge_bytes && choice.queue != TLF_ON && (splits == 2 || splits == 4 || splits == 8);
     tlf_attention_plan plan = {choice, choose_pack(s, v->tile.rows), on_chip ? splits : 1,
                                .shared_bytes = v->shared_bytes + (on_chip ? merge_bytes : 0)};
-    int fit = gpu->sm_shared_bytes / (plan.shared_bytes + TLF_RESERVED_SHARED_BYTES);
     plan.sms = tlf_max(gpu->clusters[plan.cluster], 1) * plan.cluster;
-    plan.workers = plan.sms * tlf_clamp(fit, 1, v->blocks_per_sm);
+    plan.workers = plan.sms * tlf_blocks_per_sm(gpu, v, plan.shared_bytes);
     plan.slot_rows = (int)tlf_min(v->tile.rows, (int64_t)plan.pack * s->queries);
     plan_grid(s, &plan);
     plan.prefetches = prefetch_pays(s, gpu, &plan);

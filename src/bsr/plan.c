@@ -258,8 +258,7 @@ static bool deals_badly(const tlf_bsr_counts *counts, int64_t strips, int64_t bl
 }
 
 int tlf_bsr_workers(const tlf_variant *v, int cluster, const tlf_gpu *gpu) {
-    int fit = gpu->sm_shared_bytes / (v->shared_bytes + TLF_RESERVED_SHARED_BYTES);
-    return gpu->clusters[cluster] * (int)tlf_clamp(fit, 1, v->blocks_per_sm);
+    return gpu->clusters[cluster] * tlf_blocks_per_sm(gpu, v, v->shared_bytes);
 }
 
 static tlf_bsr_b_shape shape_of_b(const tlf_bsr_problem *problem) {

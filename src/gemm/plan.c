@@ -4,7 +4,7 @@
 #include "gemm/cost.h"
 #include "gemm/fp4/host.h"
 
-enum { DEFAULT_BAND = 16, LINE_BYTES = 128 };
+enum { DEFAULT_BAND = 16 };
 
 /* Rounding must promise more than the cost model errs by. */
 static const double ROUNDING_MARGIN = 0.97;
@@ -97,11 +97,12 @@ static tlf_status pick(const tlf_gemm_problem *p, const tlf_call *call, tlf_choi
 }
 
 static void lay_out_workspace(const tlf_gemm_problem *p, tlf_gemm_plan *plan) {
-    int64_t rows = plan->staged ? (int64_t)tlf_gemm_a_batch(p) * p->m : 0;
-    plan->scales_at = plan->choice.queue == TLF_ON && !p->counter ? LINE_BYTES : 0;
-    plan->rows_at = plan->scales_at + (size_t)tlf_round_up(plan->rounds ? 4 * rows : 0, LINE_BYTES);
-    plan->workspace_bytes = plan->rows_at + (size_t)rows * (size_t)tlf_round_up(p->k, TLF_UNIT_K) *
-                                                (size_t)tlf_dtype_bytes(plan->dtype);
+    size_t rows = plan->staged ? (size_t)tlf_gemm_a_batch(p) * p->m : 0;
+    size_t row_bytes = tlf_round_up(p->k, TLF_UNIT_K) * tlf_dtype_bytes(plan->dtype);
+    size_t *used = &plan->workspace_bytes;
+    tlf_reserve(used, plan->choice.queue == TLF_ON && !p->counter ? sizeof *p->counter : 0);
+    plan->scales_at = tlf_reserve(used, plan->rounds ? 4 * rows : 0);
+    plan->rows_at = tlf_reserve(used, rows * row_bytes);
 }
 
 tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *p, const tlf_call *call, tlf_choice request,

@@ -3,8 +3,6 @@
 
 #include <stdalign.h>
 
-enum { LINE_BYTES = 128 };
-
 static tlf_tensor rows_of(char *data, int32_t dtype, int64_t rows, int64_t columns) {
     tlf_tensor t = tlf_contiguous(data, (tlf_dtype)dtype, 2, (int64_t[]){rows, columns});
     return tlf_with_ndim(&t, 3);
@@ -34,22 +32,17 @@ void tlf_moe_products(const tlf_moe_problem *p, const tlf_moe_plan *plan, char *
     }
 }
 
-static size_t after(size_t at, int64_t bytes) {
-    return at + (size_t)tlf_round_up(bytes, LINE_BYTES);
-}
-
 static void lay_out(const tlf_moe_problem *p, tlf_moe_plan *plan) {
-    int64_t slots = (int64_t)p->tokens * p->top_k;
-    plan->ends_at = LINE_BYTES;
-    plan->rows_at = after(plan->ends_at, 4 * (int64_t)p->up.batch);
-    plan->scales_at = after(plan->rows_at, 4 * slots);
-    plan->states_at = after(plan->scales_at, plan->gathers_fp8 ? 4 * slots : 0);
-    plan->hidden_at =
-        after(plan->states_at, slots * tlf_max(2 * (int64_t)p->up.k, p->up.k ? TLF_UNIT_K : 0));
-    plan->products_at = after(plan->hidden_at, 2 * slots * p->up.n);
-    plan->workspace_bytes =
-        plan->products_at +
-        (size_t)tlf_max((int64_t)plan->up.workspace_bytes, (int64_t)plan->down.workspace_bytes);
+    size_t slots = (size_t)p->tokens * p->top_k, *used = &plan->workspace_bytes;
+    size_t state_bytes = tlf_max(2 * (int64_t)p->up.k, p->up.k ? TLF_UNIT_K : 0);
+    size_t up = plan->up.workspace_bytes, down = plan->down.workspace_bytes;
+    tlf_reserve(used, 2 * sizeof *p->up.counter);
+    plan->ends_at = tlf_reserve(used, 4 * (size_t)p->up.batch);
+    plan->rows_at = tlf_reserve(used, 4 * slots);
+    plan->scales_at = tlf_reserve(used, plan->gathers_fp8 ? 4 * slots : 0);
+    plan->states_at = tlf_reserve(used, slots * state_bytes);
+    plan->hidden_at = tlf_reserve(used, 2 * slots * p->up.n);
+    plan->products_at = tlf_reserve(used, up > down ? up : down);
 }
 
 tlf_status tlf_moe_plan_for(const tlf_moe_problem *p, const tlf_call *call, tlf_choice request,

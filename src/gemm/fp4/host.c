@@ -2,7 +2,7 @@
 
 #include "gemm/cost.h"
 
-enum { NARROW_TOKENS = 64, LINE_BYTES = 128, ARRANGE_BLOCKS_PER_SM = 8 };
+enum { NARROW_TOKENS = 64, ARRANGE_BLOCKS_PER_SM = 8 };
 
 extern tlf_image tlf_image_gemm_arrange;
 
@@ -39,12 +39,6 @@ typedef struct arranged {
     size_t codes_at, scales_at; /* in the workspace, for the parts that are copied */
 } arranged;
 
-static size_t reserve(size_t *used, int64_t bytes) {
-    size_t at = *used;
-    *used += (size_t)tlf_round_up(bytes, LINE_BYTES);
-    return at;
-}
-
 static int64_t distinct_matrices(const tlf_packed *m) {
     return m->data_batch_stride || m->scale_batch_stride ? m->batch : 1;
 }
@@ -56,7 +50,7 @@ static void arrange_codes(const tlf_packed *m, size_t *used, arranged *x) {
     int64_t shape[] = {distinct_matrices(m), m->rows, tlf_round_up(m->k / 2, 16)};
     x->codes = tlf_contiguous(NULL, TLF_U8, 3, shape);
     x->copy.code_cells = tlf_make_cells(shape[0], shape[1], shape[2] / 8);
-    x->codes_at = reserve(used, 8 * x->copy.code_cells.count);
+    x->codes_at = tlf_reserve(used, 8 * x->copy.code_cells.count);
 }
 
 /* A last slice that is not whole would read the caller's padding, which may hold NaN. */
@@ -81,7 +75,7 @@ static void arrange_scales(const tlf_packed *m, bool slides, size_t *used, arran
     x->operand.batch_stride = matrices > 1 ? lines * slices * TLF_SCALE_LINE_BYTES : 0;
     x->copy.slides = slides;
     x->copy.scale_cells = tlf_make_cells(matrices, lines, slices);
-    x->scales_at = reserve(used, TLF_SCALE_LINE_BYTES * x->copy.scale_cells.count);
+    x->scales_at = tlf_reserve(used, TLF_SCALE_LINE_BYTES * x->copy.scale_cells.count);
 }
 
 /* The kernels can read a whole tile of scales, or either half. */
