@@ -72,4 +72,18 @@ typedef struct tlf_map_spec {
 tlf_status tlf_cuda_encode_map(const tlf_cuda_scope *scope, const tlf_map_spec *spec,
                                tlf_tensor_map *map);
 
+/* The map of a whole view. `box` has the bytes of a row, and then its sizes going outwards. */
+static inline tlf_status tlf_cuda_map_tensor(const tlf_cuda_scope *scope, const tlf_tensor *t,
+                                             int swizzle_bytes, const int box[TLF_MAX_DIMS],
+                                             tlf_tensor_map *map) {
+    int bytes = TLF_TYPE(t->dtype) & TLF_TYPES_16 ? 2 : 1;
+    tlf_map_spec spec = {t->data, bytes, swizzle_bytes, .rank = t->ndim};
+    for (int i = 0, dim = t->ndim - 1; dim >= 0; i++, dim--) {
+        spec.dims[i].size = t->shape[dim];
+        spec.dims[i].stride = i ? t->strides[dim] : 1;
+        spec.dims[i].box = i ? box[i] : box[0] / bytes;
+    }
+    return tlf_cuda_encode_map(scope, &spec, map);
+}
+
 #endif

@@ -50,16 +50,7 @@ static double pull(void) {
 
 static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int heads, int rows,
                          tlf_tensor_map *map) {
-    int bytes = t->dtype == TLF_E4M3 ? 1 : 2;
-    tlf_map_spec spec = {.base = t->data,
-                         .element_bytes = bytes,
-                         .swizzle_bytes = 128,
-                         .rank = 4,
-                         .dims = {{t->shape[3], 1, 128 / bytes},
-                                  {t->shape[2], t->strides[2], heads},
-                                  {t->shape[1], t->strides[1], rows},
-                                  {t->shape[0], t->strides[0], 1}}};
-    return tlf_cuda_encode_map(scope, &spec, map);
+    return tlf_cuda_map_tensor(scope, t, 128, (int[TLF_MAX_DIMS]){128, heads, rows, 1}, map);
 }
 
 static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cuda_scope *scope,

@@ -107,18 +107,6 @@ size_t tlf_fp4_workspace_bytes(const tlf_gemm_problem *problem, const tlf_gemm_p
     return arrange(problem, plan->tokens, x);
 }
 
-static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *codes, int depth, int rows,
-                         tlf_tensor_map *map) {
-    tlf_map_spec spec = {.base = codes->data,
-                         .element_bytes = 1,
-                         .swizzle_bytes = depth / 2,
-                         .rank = 3,
-                         .dims = {{codes->shape[2], 1, depth / 2},
-                                  {codes->shape[1], codes->strides[1], rows},
-                                  {codes->shape[0], codes->strides[0], 1}}};
-    return tlf_cuda_encode_map(scope, &spec, map);
-}
-
 tlf_status tlf_fp4_describe(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
                             const tlf_cuda_scope *scope, void *workspace, tlf_fp4_params *p,
                             tlf_arrange_params *first) {
@@ -138,10 +126,11 @@ tlf_status tlf_fp4_describe(const tlf_gemm_problem *problem, const tlf_gemm_plan
     p->slices = (int32_t)tlf_ceil_div(problem->k, TLF_FP4_SLICE);
     for (int i = 0; i < TLF_FP4_OPERANDS; i++) {
         bool is_a = i == TLF_FP4_A;
+        const int box[TLF_MAX_DIMS] = {tile.depth / 2, is_a ? plan->tokens : tile.columns / 2, 1};
         p->operands[i] = x[i].operand;
         if (p->slices)
-            TLF_TRY(encode(scope, &x[i].codes, tile.depth, is_a ? plan->tokens : tile.columns / 2,
-                           is_a ? &p->gemm.a_maps[0] : &p->gemm.code_maps[i]));
+            TLF_TRY(tlf_cuda_map_tensor(scope, &x[i].codes, box[0], box,
+                                        is_a ? &p->gemm.a_maps[0] : &p->gemm.code_maps[i]));
     }
     return TLF_OK;
 }

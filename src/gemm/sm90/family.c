@@ -136,15 +136,8 @@ static void lay_out(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_gemm_pl
 /* A box's rows are swizzled, unless they are codes. */
 static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int row_bytes, int rows,
                          tlf_tensor_map *map) {
-    int bytes = TLF_TYPE(t->dtype) & TLF_TYPES_16 ? 2 : 1;
-    tlf_map_spec spec = {.base = t->data,
-                         .element_bytes = bytes,
-                         .swizzle_bytes = t->dtype == TLF_U8 ? 0 : row_bytes,
-                         .rank = 3,
-                         .dims = {{t->shape[2], 1, row_bytes / bytes},
-                                  {t->shape[1], t->strides[1], rows},
-                                  {t->shape[0], t->strides[0], 1}}};
-    return tlf_cuda_encode_map(scope, &spec, map);
+    const int box[TLF_MAX_DIMS] = {row_bytes, rows, 1};
+    return tlf_cuda_map_tensor(scope, t, t->dtype == TLF_U8 ? 0 : row_bytes, box, map);
 }
 
 static tlf_status describe(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
