@@ -27,7 +27,7 @@ static tlf_status launch_align(const tlf_bsr_dense *from, const tlf_bsr_dense *t
                            pass_grid(tlf_ceil_div(runs, TLF_BSR_PASS_THREADS)), &params);
 }
 
-static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_variant *v, const tlf_gpu *gpu,
+static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_variant *v,
                                const tlf_cuda_scope *scope, tlf_bsr_params *p) {
     p->out = out->data;
     p->out_stride = out->stride;
@@ -35,7 +35,7 @@ static tlf_status describe_out(const tlf_bsr_dense *out, const tlf_variant *v, c
     p->n = (int32_t)(out->column_major ? out->lines : out->length);
     p->out_dtype = out->dtype;
     p->out_column_major = out->column_major;
-    p->streams_out = tlf_bsr_crowds_l2(2 * out->lines * out->length, gpu);
+    p->streams_out = tlf_bsr_crowds_l2(2 * out->lines * out->length, scope->gpu);
     p->out_aligned =
         out->dtype != TLF_F32 && out->length % TLF_BSR_RUN == 0 && tlf_bsr_mappable(out);
     const tlf_bsr_family *family = tlf_bsr_family_of(v);
@@ -63,7 +63,7 @@ tlf_status tlf_bsr_launch(const tlf_bsr_problem *problem, const tlf_bsr_plan *pl
     }
     if (a->own.counts.steps)
         TLF_TRY(tlf_bsr_family_of(v)->describe_b(&b, v->tile.columns, scope, &params));
-    TLF_TRY(describe_out(&problem->out, v, a->gpu, scope, &params));
+    TLF_TRY(describe_out(&problem->out, v, scope, &params));
 
     tlf_kernel *kernel = tlf_kernel_for(v, a->dtype);
     tlf_grid grid = {plan->schedule.clusters * cluster, v->threads, cluster, v->shared_bytes};
@@ -102,7 +102,7 @@ tlf_status tlf_bsr_launch_product(const tlf_bsr_product *product, const tlf_bsr_
                              .box = product->box};
     if (product->step_count)
         TLF_TRY(tlf_bsr_family_of(v)->describe_pieces(product, b, scope, &params));
-    TLF_TRY(describe_out(out, v, product->a->gpu, scope, &params));
+    TLF_TRY(describe_out(out, v, scope, &params));
 
     tlf_kernel *kernel = tlf_kernel_for(v, product->a->dtype);
     tlf_grid grid = {(int)product->list_count, v->threads, 1, v->shared_bytes};

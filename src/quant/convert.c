@@ -126,7 +126,7 @@ static tlf_status compute(const void *state) {
 
 static tlf_status launch(const void *state, const tlf_cuda_scope *scope) {
     const prepared *p = state;
-    return tlf_convert_launch(p->conversion, &p->params, p->call.gpu, scope);
+    return tlf_convert_launch(p->conversion, &p->params, scope);
 }
 
 static tlf_steps steps_of(tlf_conversion conversion, const char *name) {

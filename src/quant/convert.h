@@ -16,6 +16,6 @@ void tlf_convert_cpu(tlf_conversion conversion, const tlf_convert_params *params
 size_t tlf_convert_plan(tlf_convert_params *params, const tlf_gpu *gpu);
 
 tlf_status tlf_convert_launch(tlf_conversion conversion, const tlf_convert_params *params,
-                              const tlf_gpu *gpu, const tlf_cuda_scope *scope);
+                              const tlf_cuda_scope *scope);
 
 #endif

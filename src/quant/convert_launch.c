@@ -37,28 +37,28 @@ static tlf_grid grid_for(int64_t blocks, const tlf_gpu *gpu) {
                       .threads = TLF_CONVERT_THREADS};
 }
 
-static tlf_status find_global_scales(const tlf_convert_params *params, const tlf_gpu *gpu,
+static tlf_status find_global_scales(const tlf_convert_params *params,
                                      const tlf_cuda_scope *scope) {
-    tlf_grid parts = grid_for((int64_t)params->globals * params->parts, gpu);
-    tlf_grid globals = grid_for(params->globals, gpu);
+    tlf_grid parts = grid_for((int64_t)params->globals * params->parts, scope->gpu);
+    tlf_grid globals = grid_for(params->globals, scope->gpu);
     TLF_TRY(tlf_cuda_prepare(scope, &globals_kernel, globals));
     TLF_TRY(tlf_cuda_launch(scope, &maxima_kernel, parts, params));
     return tlf_cuda_launch(scope, &globals_kernel, globals, params);
 }
 
 tlf_status tlf_convert_launch(tlf_conversion conversion, const tlf_convert_params *params,
-                              const tlf_gpu *gpu, const tlf_cuda_scope *scope) {
+                              const tlf_cuda_scope *scope) {
     tlf_kernel *kernel = conversion == TLF_QUANTIZE     ? &quantize_kernels[params->to.format]
                          : conversion == TLF_DEQUANTIZE ? &dequantize_kernel
                                                         : &repack_kernel;
-    tlf_grid grid = grid_for(tlf_ceil_div(params->cells.count, TLF_CONVERT_THREADS), gpu);
+    tlf_grid grid = grid_for(tlf_ceil_div(params->cells.count, TLF_CONVERT_THREADS), scope->gpu);
     if (grid.blocks && (params->globals || params->tops.count))
         TLF_TRY(tlf_cuda_prepare(scope, kernel, grid));
     if (params->globals)
-        TLF_TRY(find_global_scales(params, gpu, scope));
+        TLF_TRY(find_global_scales(params, scope));
     if (params->tops.count) {
         int64_t blocks = tlf_ceil_div(params->tops.count, TLF_CONVERT_THREADS / TLF_TOP_LANES);
-        TLF_TRY(tlf_cuda_launch(scope, &tops_kernel, grid_for(blocks, gpu), params));
+        TLF_TRY(tlf_cuda_launch(scope, &tops_kernel, grid_for(blocks, scope->gpu), params));
     }
     return grid.blocks ? tlf_cuda_launch(scope, kernel, grid, params) : TLF_OK;
 }
