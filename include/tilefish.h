@@ -13,7 +13,7 @@
  * - A compute call never allocates device memory or synchronises. It is safe from any thread, and
  *   can be captured in a CUDA graph, the first call included. A CUDA call never runs on the CPU.
  * - A query reports the workspace that the fastest schedule needs. A call that is given less takes
- *   a schedule that needs none, where there is one.
+ *   a schedule that needs none, where there is one and exec.variant allows it.
  * - The same input, device and variant give the same bits, if the workspace is there in both calls
  *   or in neither.
  */
@@ -122,7 +122,8 @@ typedef struct tlf_call_info {
     size_t workspace_bytes;
     char variant[96]; /* with its choices, in the form that tlf_exec.variant takes */
 
-    /* The call's key in a tuning file; empty on the CPU and for a call that has no variants. */
+    /* The call's key in a tuning file; empty on the CPU, for a call that has no variants, and for
+     * a product of two block-sparse plans. */
     char problem[320];
     int32_t tuning; /* a tlf_tuning_use */
     int32_t reserved;
@@ -151,12 +152,12 @@ TLF_API tlf_status tlf_device_get(tlf_backend backend, int32_t device, tlf_devic
 
 typedef enum tlf_operator {
     TLF_OP_ATTENTION = 0,
-    TLF_OP_GEMM = 1,
+    TLF_OP_GEMM = 1, /* whose variants a layer of experts takes too */
     TLF_OP_NVFP4_GEMM = 1,
     TLF_OP_BSR_MATMUL = 2
 } tlf_operator;
 
-/* One kernel for an operator. It serves both 16-bit types. */
+/* One kernel for an operator. It serves both 16-bit types, unless its name ends in _fp8 or _fp4. */
 typedef struct tlf_variant_info {
     size_t struct_size;
     const char *name;  /* unique within its operator; static storage */
@@ -452,7 +453,8 @@ TLF_API tlf_status tlf_gemm(const tlf_gemm_args *args);
  * device, so one captured graph serves any routing. On a GPU it needs the workspace. */
 typedef struct tlf_moe_args {
     size_t struct_size;
-    tlf_exec exec; /* a variant, if given, is a GEMM's, and serves both products */
+    tlf_exec exec; /* a variant, if given, is a GEMM's, and serves both products. A query names that
+                      of the first */
 
     tlf_tensor x;              /* fp16 or bf16, [tokens, H]; the last stride is 1 */
     tlf_tensor expert_ids;     /* int32 or int64, [tokens, top_k] */

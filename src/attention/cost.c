@@ -119,7 +119,7 @@ static double batch_cycles(model m, int64_t usual, int64_t most) {
 double tlf_attention_cycles(const tlf_attention_shape *s, const tlf_gpu *gpu,
                             const tlf_attention_plan *plan) {
     model m = {s, gpu, plan};
-    if (!plan->units)
+    if (!plan->units) /* with no work, the least workspace wins */
         return (double)plan->workspace_bytes;
     if (!s->ragged)
         return batch_cycles(m, s->keys, 0) +

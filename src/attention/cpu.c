@@ -36,10 +36,9 @@ typedef struct tile {
     const tlf_cpu_kernels *cpu;
     tlf_sequence sequence;
     int32_t b, kv_head, columns;
-    uint64_t
-        *cells; /* with key blocks: for each CELL_KEYS keys, a bit for each column that sees them */
-    float *q, *out; /* [dim or v_dim, STRIDE] */
-    float *kv;      /* [BLOCK_KEYS, TLF_CPU_STRIDE(dim)]: a block of k, then of v */
+    uint64_t *cells; /* with key blocks: for each CELL_KEYS keys, a bit per column that sees them */
+    float *q, *out;  /* [dim or v_dim, STRIDE] */
+    float *kv;       /* [BLOCK_KEYS, TLF_CPU_STRIDE(dim)]: a block of k, then of v */
     _Alignas(64) float storage[];
 } tile;
 

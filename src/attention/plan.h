@@ -7,7 +7,7 @@
 /* Whether scores need more than a positive scale of ordinary size before the softmax. */
 bool tlf_attention_transforms(const tlf_attention_problem *problem);
 
-/* Pure: it reads only shapes and `gpu`. An empty problem gets a plan too. */
+/* Pure: it reads only shapes and the call's GPU. An empty problem gets a plan too. */
 tlf_status tlf_attention_plan_for(const tlf_attention_problem *problem, const tlf_call *call,
                                   tlf_choice request, tlf_attention_plan *plan);
 

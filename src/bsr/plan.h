@@ -16,8 +16,8 @@ typedef struct tlf_bsr_formats {
     bool merged;
 } tlf_bsr_formats;
 
-/* Of `args`, it reads no_merge and typical_n. The second formats are for a second copy of the
- * matrix, which serves few columns. They are all zero if that would not pay. */
+/* Of `args`, it reads no_merge, typical_n and the values' type. The second formats are for a second
+ * copy of the matrix, which serves few columns. They are all zero if that would not pay. */
 tlf_status tlf_bsr_choose_formats(const tlf_bsr_pattern *given, const tlf_gpu *gpu,
                                   tlf_choice request, const tlf_bsr_create_args *args,
                                   tlf_bsr_formats formats[2]);
@@ -28,9 +28,8 @@ typedef struct tlf_bsr_plan {
     const tlf_bsr_listing *listing;
     tlf_bsr_schedule schedule;
     size_t counter_at, workspace_bytes;
-    int64_t
-        staged_stride; /* if not 0, a first pass copies B to the workspace, in lines so far apart */
-    bool streams_a;    /* whether it would only push B out of L2 */
+    int64_t staged_stride; /* of B's lines in the workspace, if a first pass copies it; else 0 */
+    bool streams_a;        /* whether A would only push B out of L2 */
 } tlf_bsr_plan;
 
 /* An empty problem gets a plan too. */

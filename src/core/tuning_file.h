@@ -1,7 +1,7 @@
 /* The text of a tuning file, to a table. These are pure functions of their bytes.
  *
  *     tilefish-tuning 1
- *     NVIDIA H100 80GB HBM3 | nvfp4_gemm batch=1 m=16 n=4096 k=7168 | name,splits=4  # a comment
+ *     NVIDIA H100 80GB HBM3 | nvfp4_gemm m=16 n=4096 k=7168 | name,splits=4  # a comment
  */
 #ifndef TLF_CORE_TUNING_FILE_H
 #define TLF_CORE_TUNING_FILE_H

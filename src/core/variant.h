@@ -20,7 +20,7 @@ void tlf_register_cost(const char *file, const char *name, double *value);
 #define TLF_COST(name, value) static const double name = (value)
 #endif
 
-/* Each operator's plan.h says what these count. */
+/* Each operator's variants.h says what these count. */
 typedef struct tlf_tile {
     int rows, columns, depth;
     int part_rows; /* a smaller number of rows that the kernel also works in */

@@ -99,7 +99,7 @@ typedef struct tlf_cpu_kernels {
                         const tlf_cpu_tile *to);
 } tlf_cpu_kernels;
 
-/* `isa` is one that this machine runs, such as a resolved call's choice.variant. */
+/* `isa` is one that this machine runs, such as a resolved call's. */
 const tlf_cpu_kernels *tlf_cpu_kernels_for(tlf_cpu_isa isa);
 
 #endif

@@ -24,11 +24,12 @@ typedef struct tlf_gemm_pace {
     double fixed;
 } tlf_gemm_pace;
 
-/* `choice` has splits=1 for groups that make too many tiles to split. */
+/* `choice` has splits=1 for groups that make too many tiles to split. `busy` is the share of the
+ * SMs that are at work. */
 typedef tlf_gemm_pace (*tlf_gemm_pacer)(const tlf_gemm_shape *shape, tlf_choice choice, int width,
                                         double busy);
 
-/* `busy` is the share of the SMs that are at work. */
+/* Of the whole call, in tiles of at most so many tokens. */
 double tlf_gemm_cycles(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_choice choice,
                        int tokens, tlf_gemm_pacer pace);
 
