@@ -153,17 +153,6 @@ static void decode(const job *j, scratch *s, const tlf_packed *matrix, int32_t l
     }
 }
 
-static void pack_rows(const job *j, const tlf_cpu_view *from, const tlf_cpu_tile *to) {
-    if (from->dtype != TLF_E4M3) {
-        j->cpu->pack(from, to);
-        return;
-    }
-    const uint8_t *bytes = from->data;
-    for (int64_t row = 0; row < to->rows; row++)
-        for (int64_t k = 0; k < to->cols; k++)
-            to->data[row * to->stride + k] = j->e4m3_values[bytes[row * from->row_stride + k]];
-}
-
 static void add_step(const job *j, scratch *s, const tile *t, int32_t k, const tlf_cpu_tile *sums) {
     const tlf_gemm_problem *p = j->problem;
     float *a = s->storage + j->tile_rows * PANEL_STRIDE;
@@ -178,7 +167,7 @@ static void add_step(const job *j, scratch *s, const tile *t, int32_t k, const t
             tlf_cpu_view_of(&p->a, t->part * strides[0] + t->row * strides[1] + k, strides[1], 1);
         product.a_row_stride = STEP_STRIDE;
         product.a_k_stride = 1;
-        pack_rows(j, &from, &(tlf_cpu_tile){a, t->rows, depth, STEP_STRIDE});
+        j->cpu->pack(&from, &(tlf_cpu_tile){a, t->rows, depth, STEP_STRIDE});
     } else {
         product.a_row_stride = 1;
         product.a_k_stride = TLF_CPU_STRIDE(t->rows);
