@@ -25,6 +25,11 @@ typedef struct {
     const char *flags, *choices;
 } ListedCase;
 
+/* A flag that does nothing without another, which may be given with its value. */
+typedef struct {
+    const char *flag, *companion;
+} Need;
+
 typedef struct {
     const char *name, *summary;
     const char *first_name; /* optional: as released. It is accepted too, and JSON keeps it */
@@ -34,6 +39,7 @@ typedef struct {
     const Param *params;
     int shape_params; /* how many of the first are printed even at their defaults */
     size_t params_size, state_size;
+    const Need *needs; /* optional, ending in a NULL flag */
 
     const char *const *fixed;                 /* edge cases as flags, ending in NULL */
     bool (*needs_hopper)(const void *params); /* optional: other GPUs may refuse such a one */

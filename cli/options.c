@@ -61,6 +61,27 @@ static bool parse_next(const Command *command, Words *words, Request *request) {
     return result == PARSE_TAKEN;
 }
 
+static bool has_words(const Text *line, const char *words) {
+    const char *at = line->data;
+    while ((at = strstr(at, words)) && *(at += strlen(words)) && *at != ' ')
+        continue;
+    return at != NULL;
+}
+
+static bool needs_are_met(const Case *c) {
+    if (!c->op || !c->op->needs)
+        return true;
+    Text given = {0};
+    params_format(c->op->params, c->params, 0, &given);
+    for (const Need *need = c->op->needs; need->flag; need++) {
+        if (has_words(&given, need->flag) && !has_words(&given, need->companion)) {
+            complain("%s needs %s", need->flag, need->companion);
+            return false;
+        }
+    }
+    return true;
+}
+
 static int parse_and_run(const Command *command, Words words, Request *request) {
     while (words.next < words.end) {
         if (!strcmp(*words.next, "--help") || !strcmp(*words.next, "-h")) {
@@ -72,7 +93,7 @@ static int parse_and_run(const Command *command, Words words, Request *request) 
     }
     request->chosen.seed = (uint64_t)request->options.seed;
     case_settle(&request->chosen);
-    return command->run(request);
+    return needs_are_met(&request->chosen) ? command->run(request) : EXIT_USAGE;
 }
 
 int command_run(const Command *command, Words words, const Options *inherited) {

@@ -113,8 +113,8 @@ static Array *index_array(Job *job, const char *name, bool wide) {
 static const char *describe(Job *job) {
     const AppendParams *p = job->params;
     AppendState *s = job->state;
-    if ((p->scale != 0 || p->scales) && !p->fp8)
-        return "--scale and --scales need --fp8";
+    if (!p->heads && p->norm && !names(p->norm, true))
+        return "--norm q needs --heads";
     s->page_size = p->page_size ? p->page_size : p->tokens + 3;
     s->capacity = round_up(p->tokens + 3, s->page_size);
     describe_inputs(job);
@@ -286,10 +286,12 @@ static void draw(void *params, Size size, Rng *rng) {
     p->fp8 = rng_maybe(rng, 0.5, 1, 3);
     p->scale = p->fp8 ? RNG_PICK(rng, 0, 0.3, 0.004) : 0;
     p->scales = p->fp8 ? rng_int(rng, 0, 2) : 0;
-    p->norm = rng_maybe(rng, 0.6, 1, 3);
-    p->norm_dtype = rng_int(rng, 0, 3);
-    p->eps = RNG_PICK(rng, 1e-6, 0.5);
-    p->weight_offset = RNG_PICK(rng, 0, 1);
+    p->norm = rng_maybe(rng, 0.6, 1, p->heads ? 3 : 1);
+    if (p->norm) {
+        p->norm_dtype = rng_int(rng, 0, 3);
+        p->eps = RNG_PICK(rng, 1e-6, 0.5);
+        p->weight_offset = RNG_PICK(rng, 0, 1);
+    }
     p->int64 = rng_int(rng, 0, 3);
     p->outside = RNG_PICK(rng, 0, 0.3);
     if (p->dim < 16 || rng_chance(rng, 0.25))
@@ -323,6 +325,14 @@ static const ListedCase tiny[] = {
     {0},
 };
 
+static const Need needs[] = {
+    {"--scale", "--fp8"},          {"--scales", "--fp8"},
+    {"--norm-dtype", "--norm"},    {"--eps", "--norm"},
+    {"--weight-offset", "--norm"}, {"--rotary-start", "--rotary"},
+    {"--interleaved", "--rotary"}, {"--table-dtype", "--rotary"},
+    {"--positions", "--rotary"},   {0},
+};
+
 const Operator append_operator = {
     .name = "append",
     .summary = "appending to a KV cache, after the heads' norm and rotation",
@@ -334,6 +344,7 @@ const Operator append_operator = {
     .fixed = fixed,
     .tiny = tiny,
     .draw = draw,
+    .needs = needs,
     .describe = describe,
     .fill = fill,
     .expect = expect,

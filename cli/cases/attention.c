@@ -214,8 +214,6 @@ static const char *clash_of(const AttentionParams *p) {
         return "--pool needs --page, and enough pages for --seq-k";
     if ((p->scales || !isnan(p->v_factor)) && kv_dtype_of(p) != TLF_E4M3)
         return "--scales and --v-factor need --kv-dtype e4m3 or --dtype e4m3";
-    if (p->odd_scales && !p->scales)
-        return "--odd-scales needs --scales";
     if (p->out_dtype && p->dtype != Q_E4M3)
         return "--out-dtype needs --dtype e4m3";
     if (p->mask == TYPE_SAME && p->dtype == Q_E4M3)
@@ -385,6 +383,16 @@ static void expect(Job *job) {
         expect_row(job, &args, batches[i], rows[i] - first_row[batches[i]], i, out, lse);
 }
 
+static const Need needs[] = {
+    {"--query-block", "--key-block"},
+    {"--density", "--key-block"},
+    {"--lists", "--key-block"},
+    {"--mask-blocks", "--mask"},
+    {"--decodes", "--varlen"},
+    {"--odd-scales", "--scales"},
+    {0},
+};
+
 const Operator attention_operator = {
     .name = "attention",
     .summary = "fused attention",
@@ -398,6 +406,7 @@ const Operator attention_operator = {
     .tiny = attention_tiny,
     .draw = attention_draw,
     .draw_choice = attention_draw_choice,
+    .needs = needs,
     .describe = describe,
     .query = query,
     .fill = attention_fill,

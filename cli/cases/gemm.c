@@ -325,6 +325,7 @@ const Operator gemm_operator = {
     .draw = gemm_draw,
     .draw_choice = gemm_draw_choice,
     .settle = settle,
+    .needs = product_needs,
     .describe = describe,
     .query = query,
     .fill = fill,

@@ -369,6 +369,7 @@ const Operator moe_operator = {
     .tiny = tiny,
     .draw = draw,
     .draw_choice = gemm_draw_choice,
+    .needs = product_needs,
     .describe = describe,
     .query = query,
     .fill = fill,

@@ -3,6 +3,13 @@
 
 #include "device.h"
 
+const Need product_needs[] = {
+    {"--slope", "--activation clamped"},
+    {"--limit", "--activation clamped"},
+    {"--offset", "--activation clamped"},
+    {0},
+};
+
 tlf_gate gate_of(int64_t activation, double slope, double limit, double offset) {
     if (activation != TLF_CLAMPED_SILU)
         return (tlf_gate){.activation = (int32_t)activation};

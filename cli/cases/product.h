@@ -19,6 +19,7 @@
 #define LAYOUT_OF(p) ((p)->prepacked ? TLF_PREPACKED_V1 - 1 + (p)->prepacked : (p)->layout)
 #define GATE_OF(p) gate_of((p)->activation, (p)->slope, (p)->limit, (p)->offset)
 tlf_gate gate_of(int64_t activation, double slope, double limit, double offset);
+extern const Need product_needs[];
 
 /* [count, cols], where a count of 0 hides the first dimension. NULL if the type is TLF_NONE. */
 Array *vector_array(Job *job, const char *name, int64_t dtype, int64_t count, int64_t cols,
