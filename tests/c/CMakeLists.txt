@@ -1,7 +1,8 @@
 # The kinds of test program, by what stands under the operators:
 #   unit/      the library's objects as they are, on the CPU
 #   plan/      the same, with src/cuda replaced by a recorder of launches
-#   released/  as plan/, for what programs written against a release ask of a GPU
+#   released/  as plan/, for what programs written against a release ask of a GPU. Its
+#              program.c has that release's header, and the shared library
 #   driver/    the same, with libcuda.so.1 replaced by fake/
 
 function(skipped_test name reason)
@@ -20,6 +21,10 @@ if(TILEFISH_HAS_CUDA)
 else()
   skipped_test(cli_check_cuda "this build has no GPU kernels")
 endif()
+
+add_executable(released_program released/program.c)
+target_link_libraries(released_program PRIVATE tilefish m)
+add_test(NAME released_program COMMAND released_program)
 
 add_subdirectory(../model ${PROJECT_BINARY_DIR}/tests/model)
 
@@ -62,6 +67,8 @@ set(recorded plan/recorder.c "$<FILTER:${objects},EXCLUDE,tilefish_objects.dir/(
 add_tests(plan ${recorded})
 add_tests(released ${recorded})
 target_compile_definitions(plan_picks PRIVATE PICKS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/plan/picks.txt")
+target_compile_definitions(released_queries PRIVATE
+                           ANSWERS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/released/0.1/queries.tuning")
 target_link_options(plan_reach PRIVATE LINKER:--wrap=tlf_offer)
 
 if(NOT TILEFISH_HAS_CUDA)
