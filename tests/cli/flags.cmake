@@ -102,3 +102,70 @@ expect("bench --file cli_cases.txt ${quick}" 2 "cli_cases.txt:1 .*UTF-16")
 expect("check nvfp4 --device cpu --m 1 --n 8 --k 16 --variant sm90_t144_r192_prepacked" 1
        "another back end")
 expect("check nvfp4 --device cpu --variant sm90_t145_r192_prepacked" 2 "--variant is 'sm90_t145")
+
+# The flags of release 0.1, with their words. Help is printed from the lists that the parser reads.
+function(expect_flags command)
+  expect("${command} --help" 0)
+  foreach(item IN LISTS ARGN)
+    string(REGEX MATCHALL "[^=,]+" words ${item})
+    list(POP_FRONT words flag)
+    string(REGEX MATCH "\n  --${flag} [^\n]*\n(   +.([^\n]*).\n)?" found "${out}")
+    string(REPLACE "|" ";" known "${CMAKE_MATCH_2}")
+    list(REMOVE_ITEM words ${known} "")
+    if(NOT found OR words)
+      message(SEND_ERROR "tilefish ${command} has lost --${flag} ${words}")
+    endif()
+  endforeach()
+endfunction()
+
+expect_flags("info" json)
+expect_flags("demo" json device timeout)
+expect_flags("check" json device timeout variant seed cases large no-edges tiny huge verbose)
+expect_flags("bench" json device timeout variant seed samples warmups idle-ms warm file)
+expect_flags("tune" json device timeout seed output budget candidates dry-run warm file)
+expect_flags("profile" json device timeout variant seed ncu target samples warmups idle-ms warm
+  file)
+expect_flags("bench attention" batch heads seq-q seq-k dim kv-heads dtype=f16,bf16 causal top-left
+  window-left window-right scale softcap sinks=none,same,f32 mask=none,same,f32,bool mask-broadcast
+  mask-layout=dense,padded,transposed,expanded lse varlen=none,q,k,both max-seqlen=exact,zero,cut
+  page kv-lengths=none,full,random ragged bad-indices nan-neighbour
+  layout=dense,heads-first,padded,mixed,packed,far repeat=none,q,kv-batch,kv-heads
+  data=normal,outliers,large,negative,rising)
+expect_flags("bench merge" parts batch seq-q heads dim dtype=f16,bf16 lse strided lse-mean empty)
+expect_flags("bench nvfp4" m n k dtype=f16,bf16,nvfp4 out-dtype=same,f16,bf16,f32 gated
+  activation=silu,gelu layout=plain,blocked,prepacked mixed-layouts a-layout=plain,blocked,prepacked
+  bias=none,f16,bf16,f32 bias-each batch shared=none,a,b groups ends=equal,random,short,bad
+  group-rows global=none,host,device,each,both global-a global-b global-b2
+  data=model,gpumode,wide,exact pad shift out-pad out-shift)
+expect_flags("bench quantize" rows k batch pad shift out-pad out-shift dtype=f16,bf16,f32
+  global=none,host,device,each,both global-value out-layout=plain,blocked find
+  data=normal,wide,ties,special,tiny,zeros)
+expect_flags("bench dequantize" rows k batch pad shift out-pad out-shift dtype=f16,bf16,f32
+  global=none,host,device,each,both global-value layout=plain,blocked,prepacked)
+expect_flags("bench repack" rows k batch pad shift out-pad out-shift layout=plain,blocked,prepacked
+  out-layout=plain,blocked,prepacked)
+expect_flags("bench bsr" m n k block sparsity block-width b-block b-block-width b-sparsity
+  pattern=equal,random,power,2-0-2 shuffle duplicates empty-rows dtype=f16,bf16
+  out-dtype=same,f16,bf16,f32 index=i32,i64 values-order=row,col b-order=row,col out-order=row,col
+  update no-merge typical-n fault=none,column,offsets pad shift out-pad out-shift)
+
+# And the keys of its JSON.
+function(expect_keys command)
+  expect("${command} --json" 0)
+  foreach(path IN LISTS ARGN)
+    string(REPLACE "." ";" path ${path})
+    string(JSON type TYPE "${out}" ${path})
+  endforeach()
+endfunction()
+
+expect_keys("info" version devices.0.device devices.0.name devices.0.supported
+  devices.0.compute_capability devices.0.processors devices.0.driver_version devices.0.clock_khz
+  devices.0.memory_bytes devices.0.cache_bytes devices.0.memory_bytes_per_second variants.0.operator
+  variants.0.name variants.0.backend variants.0.available)
+expect_keys("check merge --device cpu --cases 1 --large 0 --no-edges" passed device device_name seed
+  cases skipped_huge seconds results.0.operator results.0.variant results.0.passed
+  results.0.random_cases results.0.edge_cases results.0.large_cases results.0.worst_error
+  results.0.seconds results.0.failure results.0.repeat)
+expect_keys("bench merge --seq-q 1 ${quick}" operator case flags version device device_name
+  requested variant sets warmups samples calls_per_sample flops bytes rotated_mb median_us mean_us
+  p99_us std_us min_us tflops tb_per_s roofline_share worst_error limit verified failure repeat)
