@@ -1,6 +1,8 @@
 """What programs and files from release 0.1.0 rely on, and the package's layers."""
 
 import ast
+import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,28 @@ def test_an_operator_runs_without_its_later_arguments():
     out = torch.empty_like(q)
     torch.ops.tilefish.sdpa(*(x.transpose(1, 2) for x in (q, k, v, out)), True, None, None, None)
     ref.assert_attention(out, ref.attention(q, k, v, causal=True, top_left=True)[0])
+
+
+def spelled(function):
+    """Its parameters, with a star before each that is keyword-only."""
+    for p in inspect.signature(function).parameters.values():
+        default = "" if p.default is p.empty else f"={getattr(p.default, '__name__', p.default)!r}"
+        stars = {p.KEYWORD_ONLY: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
+        yield f"{stars}{p.name}{default}".replace(" ", "")
+
+
+def test_a_signature_only_gains_arguments_with_defaults():
+    pytest.importorskip("transformers")
+    for line in Path(__file__).with_name("signatures_v1.txt").read_text().splitlines():
+        name, *released = line.split()
+        found = pkgutil.resolve_name(name)
+        if not released:
+            assert isinstance(found, property), name
+            continue
+        today, positional = list(spelled(found)), [x for x in released if x[0] != "*"]
+        assert today[: len(positional)] == positional, name
+        assert {*released} <= {*today}, name
+        assert all("=" in x or x.startswith("**") for x in {*today} - {*released}), name
 
 
 def stored_values(seed, *shape):
@@ -97,6 +121,26 @@ def test_version_1_takes_new_state_and_runs_beside_version_2(device):
     experts.gate_proj.load_state_dict(experts.gate_proj.state_dict(), assign=True)
     assert experts.gate_proj.matrix.layout != experts.up_proj.matrix.layout
     torch.testing.assert_close(experts(x, *routing), want, rtol=0.02, atol=0.02 * want.abs().max())
+
+
+@pytest.mark.unpoisoned
+def test_a_saved_model_opens_whole_and_takes_its_state_dict(device):
+    """Release 0.1 wrote the folder, the state and the logits, which must never be made anew."""
+    adapter = pytest.importorskip("tilefish.transformers")
+    folder = Path(__file__).with_name("model_v1")
+    stored = torch.load(folder / "state_and_logits.pt", map_location=device, weights_only=True)
+    loaded = adapter.load_model(folder, device=device, progress=False)
+    state = loaded.state_dict()
+    assert state.keys() == stored["state"].keys()
+    assert all(state[name].float().equal(x.float()) for name, x in stored["state"].items())
+
+    fresh = type(loaded)(loaded.config).to(device, F16).eval()
+    tilefish.nn.convert_mlps(fresh)
+    fresh.load_state_dict(stored["state"])
+    for model in (loaded, fresh):
+        with torch.no_grad():
+            logits = model(torch.arange(16, device=device)[None]).logits
+        torch.testing.assert_close(logits, stored["logits"], rtol=0, atol=0.02)
 
 
 def test_the_operators_of_exported_programs_run(device):
