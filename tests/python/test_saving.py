@@ -74,7 +74,7 @@ def test_a_converted_mixture_of_experts(device, tmp_path, original):
     model.bfloat16()  # which transformers refuses for a model that it takes for quantised
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "granitemoe"])
 def test_folders_with_the_names_of_release_0_1(tmp_path, name):
     """transformers' own save_pretrained still writes them."""
     model = tiny(name)

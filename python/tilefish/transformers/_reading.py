@@ -83,6 +83,8 @@ class Reading:
 
     def _place(self, dense_name: str) -> _Place | None:
         target, pattern = self._target(dense_name)
+        if target not in self._slots and dense_name.endswith(".weight.weight"):
+            target, pattern = self._target(dense_name.removesuffix(".weight"))
         match = _EXPERT.fullmatch(dense_name)
         if target in self._slots:
             module, _, part = target.rpartition(".")
