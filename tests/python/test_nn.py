@@ -167,6 +167,19 @@ def test_experts_take_any_routing_types_and_let_a_router_learn(device):
     torch.testing.assert_close(weights.grad, alone.float().sum(-1))
 
 
+@pytest.mark.parametrize("gated", [True, False])
+def test_experts_whose_result_is_narrower_than_their_input(device, gated):
+    shapes, x = ((3, 32, 64), (3, 32, 64), (3, 24, 32)), randn(device, BF16, 2, 9, 64)
+    plain, values = zip(*(ref.random_nvfp4(device, *shape) for shape in shapes), strict=True)
+    ids, weights = torch.randint(5, (2, 9, 2), device=device), randn(device, BF16, 2, 9, 2)
+    options = {"up_bias": randn(device, BF16, 3, 32), "first_expert": 1}
+    gate, gate_values = (plain[0], values[0]) if gated else (None, None)
+    got = NVFP4Experts(gate, *plain[1:], **options)(x, ids, weights)
+    padded = nn.functional.pad(values[2], (0, 0, 0, 40))
+    want, bound = ref.moe(x, ids, weights, gate_values, values[1], padded, **options)
+    ref.assert_within(got, want[..., :24], bound[..., :24])
+
+
 def test_state_of_another_format_is_refused():
     layers = [QuantizedLinear(ref.random_plain(scheme, "cpu", 16, 256)) for scheme in ref.SCHEMES]
     for source, target in itertools.permutations(layers, 2):

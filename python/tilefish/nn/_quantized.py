@@ -1,6 +1,7 @@
 """Linear layers, gated MLPs and experts with 4-bit weights and 16-bit activations."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -150,7 +151,7 @@ class Experts(nn.Module):
 
     Args:
         gate_proj, up_proj: [experts, intermediate, hidden]. The gate may be None.
-        down_proj: [experts, hidden, intermediate].
+        down_proj: [experts, outputs, intermediate].
     """
 
     _WEIGHT: ClassVar[type[Quantized]] = Quantized
@@ -258,27 +259,38 @@ class Experts(nn.Module):
             top_k_index = top_k_index.long()
         if top_k_weights.dtype not in (torch.float32, *HALF_TYPES):
             top_k_weights = top_k_weights.float()
-        if top_k_weights.requires_grad and torch.is_grad_enabled() and not self.weights_first:
-            return self._summed_by_autograd(hidden_states, top_k_index, top_k_weights)
-        return self._moe(hidden_states, top_k_index, top_k_weights)
-
-    def _moe(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        learns = top_k_weights.requires_grad and torch.is_grad_enabled()
+        if (learns or down.weight_shape[1] != up.weight_shape[2]) and not self.weights_first:
+            return self._in_steps(hidden_states, top_k_index, top_k_weights)
         return moe(
-            x, ids, weights, None if gate is None else gate.matrix, up.matrix, down.matrix,
-            gate_bias=None if gate is None else gate.bias, up_bias=up.bias, down_bias=down.bias,
-            activation=self.activation, weights_first=self.weights_first,
-            first_expert=self.first_expert, total_experts=self.total_experts,
-            precision=self.precision,
+            hidden_states, top_k_index, top_k_weights, None if gate is None else gate.matrix,
+            up.matrix, down.matrix, gate_bias=None if gate is None else gate.bias,
+            up_bias=up.bias, down_bias=down.bias, activation=self.activation,
+            weights_first=self.weights_first, first_expert=self.first_expert,
+            total_experts=self.total_experts, precision=self.precision,
         )  # fmt: skip
 
-    def _summed_by_autograd(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """A router may learn, since the gradient of its weights does not pass the experts."""
-        ids, weights = ids[..., None], weights[..., None].float()
-        slots = x[..., None, :].expand(*ids.shape[:-1], -1)
-        routed = self._moe(slots, ids, torch.ones_like(weights))
-        absent = (ids < self.first_expert) | (ids >= self.first_expert + self.num_experts)
-        return (routed * weights.masked_fill(absent, 0)).sum(-2).to(x.dtype)
+    def _in_steps(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """For what `moe` lacks: a router's gradient, and a result of another width than x."""
+        gate, up, down, count = self.gate_proj, self.up_proj, self.down_proj, self.num_experts
+        ids = ids.long() - self.first_expert
+        absent = (ids < 0) | (ids >= count)
+        chosen, order = ids.masked_fill(absent, count).flatten().sort(stable=True)
+        experts = torch.arange(count, device=ids.device)
+        ends = torch.searchsorted(chosen, experts, right=True, out_int32=True)
+        product = partial(gemm, ends=ends, precision=self.precision)
+        rows = x.reshape(-1, x.shape[-1])[order // ids.shape[-1]]
+        if gate is None:
+            rows = product(rows, up.matrix, bias=up.bias, activation=self.activation, activate=True)
+        else:
+            rows = product(
+                rows, gate.matrix, b2=up.matrix, bias=gate.bias, bias2=up.bias,
+                activation=self.activation,
+            )  # fmt: skip
+        rows = product(rows, down.matrix, bias=down.bias)
+        routed = rows[order.argsort()].view(*ids.shape, rows.shape[-1])
+        return (routed * weights.float().masked_fill(absent, 0)[..., None]).sum(-2).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, precision={self.precision!r}"
