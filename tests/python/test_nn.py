@@ -22,6 +22,7 @@ from tilefish.nn import (
     NVFP4Linear,
     QuantizedLinear,
     convert_mlps,
+    fuse_mlps,
 )
 
 BF16 = torch.bfloat16
@@ -429,6 +430,24 @@ def test_convert_keeps_a_forward_that_is_called_another_way(kind):
     model = nn.Sequential(kind())
     assert convert_mlps(model) == ["0"]
     assert type(model[0]) is kind and isinstance(model[0].up_proj, NVFP4Linear)
+
+
+def test_fusing_loses_no_hook_and_no_forward():
+    class Doubled(QuantizedLinear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(*(MLP() for _ in range(5)))
+    for mlp, name in itertools.product(model, ("gate_proj", "up_proj", "down_proj")):
+        setattr(mlp, name, QuantizedLinear.from_dense(getattr(mlp, name)))
+    model[0].register_forward_hook(lambda *_: None)
+    model[1].gate_proj.register_forward_pre_hook(lambda _, args: -args[0])
+    model[2].up_proj.__class__ = Doubled
+    model[3].up_proj.forward = lambda x: model[0].up_proj(x)
+    model[4].down_proj.register_forward_hook(lambda _, args, out: -out)
+    want = [run(mlp) for mlp in model]
+    assert fuse_mlps(model) == ["4"]
+    torch.testing.assert_close([run(mlp) for mlp in model], want, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("make", [MLP, lambda: StackedExperts([MLP()])])

@@ -33,6 +33,11 @@ def _fused(mlp: nn.Module) -> GatedMLP | None:
         and gate._scheme == up._scheme
     ):
         return None
+    # A gated GEMM calls none of these, so it would lose their hooks and their own forward.
+    hooked = any(x._forward_hooks or x._forward_pre_hooks for x in mlp.modules() if x is not down)
+    forwards = {getattr(x.forward, "__func__", None) for x in (gate, up)}
+    if hooked or forwards != {QuantizedLinear.forward}:
+        return None
     activation = activation_of(mlp)
     others = {name.partition(".")[0] for name, _ in mlp.named_parameters()} - {"down_proj"}
     if activation is None or others or len(inspect.signature(mlp.forward).parameters) != 1:
