@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
@@ -106,6 +107,15 @@ def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
     return choices[value]
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """A module's input. Autocast leaves a norm's result in fp32, for the next layer to cast."""
+    if _is_any_autocast_enabled() and isinstance(x, Tensor) and x.dtype == torch.float32:
+        device = x.device.type
+        if device in _BACKENDS and torch.is_autocast_enabled(device):
+            return x.to(torch.get_autocast_dtype(device))
+    return x
 
 
 def writable(out: Tensor, traced: bool) -> Tensor:

@@ -160,4 +160,4 @@ class TensorParallelMLP(nn.Module):
             hidden, down.matrix, bias=down.bias, precision=down.precision, out_dtype=torch.float32
         )
         dist.all_reduce(part, group=self.group)
-        return part.to(x.dtype)
+        return part.to(hidden.dtype)

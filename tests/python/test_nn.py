@@ -223,7 +223,7 @@ MODULES = {
 def run(module, device="cpu", dtype=BF16):
     x = torch.arange(3 * 64).sin().view(3, 64).to(device, dtype)
     if isinstance(module, Experts):
-        return module(x, torch.tensor([[1], [0], [1]], device=device), x[:, :1])
+        return module(x, torch.tensor([[1], [0], [1]], device=device), x[:, :1].to(BF16))
     return module(x)
 
 
@@ -248,6 +248,14 @@ def test_casts_keep_scales_in_fp32(name):
     scales = {k: v for k, v in module.state_dict().items() if k.endswith("weight_scale_2")}
     assert run(module.float().half(), dtype=torch.float16).dtype == torch.float16
     assert all(module.state_dict()[k].equal(v) for k, v in scales.items())
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_autocast_casts_an_fp32_input(device, name):
+    module = MODULES[name]().to(device)
+    with torch.autocast(device, BF16):
+        got = run(module, device, torch.float32)
+    assert got.equal(run(module, device))
 
 
 @pytest.mark.parametrize("name", MODULES)

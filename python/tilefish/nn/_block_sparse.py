@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._block_sparse import BlockSparse, with_room
 from .._blocks import Blocks, Pair, block_pair, prune_blocks, to_blocks, value_type
 from .._ops import tracing
-from .._torch import HALF_TYPES, require
+from .._torch import HALF_TYPES, autocast_input, require
 from ._dense import frozen_bias, linear_parts
 from ._state import Stored
 
@@ -66,7 +66,7 @@ class BlockSparseLinear(Stored):
     def forward(self, x: Tensor) -> Tensor:
         if require("x", x, Tensor).shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
-        rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
+        rows = autocast_input(x).reshape(math.prod(x.shape[:-1]), self.in_features)
         out = rows.new_empty(rows.shape[0], self.out_features)
         # When compiled, bsr_matmul would write a copy of its `out`.
         self.matrix._multiply(rows.T, out.T, None, tracing())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._gemm import gemm
 from .._quantized import Quantized, global_scales
+from .._torch import autocast_input
 from ._dense import is_linear
 from ._quantized import QuantizedLinear
 from ._weight import QuantizedWeight
@@ -69,6 +70,7 @@ class _JoinedQuantized(_Stateless, QuantizedWeight):
         self.precision, self._linear = layers[0].precision, type(layers[0])
 
     def forward(self, x: Tensor) -> Tensor:
+        x = autocast_input(x)
         if len(self.weight_shape) == 2:
             return gemm(x, self.matrix, bias=self.bias, precision=self.precision)
         rows = x.reshape(-1, x.shape[-1])

@@ -11,7 +11,7 @@ from .._formats import Format, quantize
 from .._gemm import Activation, gate_of, gemm
 from .._moe import check_routing, moe
 from .._quantized import PRECISIONS, Precision, Quantized
-from .._torch import HALF_TYPES, choose, require
+from .._torch import HALF_TYPES, autocast_input, choose, require
 from ._dense import PROJECTIONS, linear_parts, required_activation, stacked_activation
 from ._weight import QuantizedWeight
 
@@ -54,7 +54,7 @@ class QuantizedLinear(QuantizedWeight):
         return cls(quantize(weight, format, **options), bias, precision=precision)
 
     def forward(self, x: Tensor) -> Tensor:
-        return gemm(x, self.matrix, bias=self.bias, precision=self.precision)
+        return gemm(autocast_input(x), self.matrix, bias=self.bias, precision=self.precision)
 
     def extra_repr(self) -> str:
         return (
@@ -134,7 +134,7 @@ class GatedMLP(nn.Module):
         """The input of the down projection."""
         gate, up = self.gate_proj, self.up_proj
         return gemm(
-            x, gate.matrix, b2=up.matrix, bias=gate.bias, bias2=up.bias,
+            autocast_input(x), gate.matrix, b2=up.matrix, bias=gate.bias, bias2=up.bias,
             activation=self.activation, precision=self.precision,
         )  # fmt: skip
 
@@ -254,6 +254,7 @@ class Experts(nn.Module):
 
         `hidden_states` is [..., hidden]; the experts' numbers and their weights are [..., k].
         """
+        hidden_states = autocast_input(require("hidden_states", hidden_states, Tensor))
         check_routing(hidden_states, top_k_index, top_k_weights, ("top_k_index", "top_k_weights"))
         if top_k_index.dtype not in (torch.int64, torch.int32):
             top_k_index = top_k_index.long()
