@@ -295,6 +295,7 @@ class Quantized:
 
     def section(self: Q, rows: slice = slice(None), blocks: slice = slice(None)) -> Q:
         """Some rows, and some scale blocks along K, with the same values in the plain layout."""
+        rows, blocks = require("rows", rows, slice), require("blocks", blocks, slice)
         plain = self if self._layout == PLAIN else self.unpack()
         parts = {name: x[..., rows, :] for name, x in plain._parts().items()}
         data, count = parts.pop("data"), parts["scales"].shape[-1]

@@ -122,6 +122,7 @@ def test_refusals():
         (TypeError, "zeros has type", lambda: INT4(data, scales, zeros=scales)),
         (ValueError, "zeros has shape", lambda: INT4(data, scales, zeros=data)),
         (TypeError, "scales has type", lambda: MXFP4(data, scales.to(torch.float8_e4m3fn))),
+        (TypeError, "rows is of type int", lambda: INT4(data[None], scales[None]).section(1)),
         (ValueError, "precision is 'fp4'", lambda: INT4(data, scales).prepack("fp4")),
         (ValueError, "scale_layout is 'blocked'", lambda: INT4(data, scales).unpack("blocked")),
     ]:
