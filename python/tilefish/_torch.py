@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _has_storage, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
@@ -43,10 +43,10 @@ def describe(name: str, x: Tensor) -> tuple[int, int, int, int, tuple[int, ...],
         raise ValueError(f"{name} has {x.dim()} dimensions; expected at most {_MAX_DIMS}")
     device = x.device
     backend = backend_of(name, device)
-    address = x.data_ptr()
-    if address == x.storage_offset() * x.element_size() and x.numel():  # an offset from NULL
+    # A tensor under vmap has no storage, and a wrapper's address is an offset from NULL.
+    if not _has_storage(x) or (x.data_ptr() == x.storage_offset() * x.element_size() and x.numel()):
         raise TypeError(f"{name} is a {type(x).__name__} with no memory; expected a plain tensor")
-    return address, _DTYPES[x.dtype], backend, device.index or 0, x.shape, x.stride()
+    return x.data_ptr(), _DTYPES[x.dtype], backend, device.index or 0, x.shape, x.stride()
 
 
 def backend_of(name: str, device: torch.device) -> int:

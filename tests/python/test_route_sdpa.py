@@ -30,6 +30,7 @@ def test_served_calls(device):
     assert routed.served == 2
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_other_calls_get_pytorchs_result():
     q, wide = randn("cpu", F16, 1, 2, 9, 32), randn("cpu", F16, 1, 1, 4, 520)
     learning = q.clone().requires_grad_()
@@ -47,6 +48,9 @@ def test_other_calls_get_pytorchs_result():
         torch.manual_seed(1)
         assert got.equal(sdpa(*arguments)) and got.requires_grad == (reason == "gradients")
         assert not routed.served and reason in next(iter(routed.declined))
+    with tilefish.route_sdpa() as routed:
+        got = torch.vmap(sdpa)(q, q, q)
+    assert got.equal(torch.vmap(sdpa)(q, q, q)) and "no memory" in next(iter(routed.declined))
     with pytest.raises(RuntimeError, match="dtype"), tilefish.route_sdpa():
         sdpa(q, q.bfloat16(), q)
 
