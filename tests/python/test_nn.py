@@ -23,6 +23,7 @@ from tilefish.nn import (
     QuantizedLinear,
     convert_mlps,
     fuse_mlps,
+    join_linears,
 )
 
 BF16 = torch.bfloat16
@@ -468,6 +469,17 @@ def test_a_refused_conversion_changes_nothing(make, target, error):
     with pytest.raises(error, match=r"1\.gate_"):
         convert_mlps(model)
     assert list(model.modules()) == before
+
+
+def test_joining_overwrites_nothing_and_ignores_no_state():
+    mlp, names = MLP(), ["gate_proj", "up_proj"]
+    with pytest.raises(ValueError, match="joined_name is 'down_proj'"):
+        join_linears(mlp, names, "down_proj")
+    with pytest.raises(ValueError, match=r"names has '0\.up_proj'"):
+        join_linears(nn.Sequential(mlp), ["0.up_proj"], "both")
+    assert join_linears(mlp, names, "both")
+    report = mlp.load_state_dict(dict(mlp.named_parameters()), strict=False)
+    assert report.unexpected_keys == ["both.weight"]
 
 
 def test_convert_leaves_skipped_and_pruned_layers_dense():

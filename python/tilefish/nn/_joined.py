@@ -22,8 +22,9 @@ class _Stateless(nn.Module):
     def _save_to_state_dict(self, *_: Any) -> None:
         pass
 
-    def _load_from_state_dict(self, *_: Any) -> None:
-        pass
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        state, prefix, *_, unexpected_keys, _ = arguments
+        unexpected_keys += [name for name in state if name.startswith(prefix)]
 
 
 def _bias(layers: Sequence[Any]) -> Tensor | None:
@@ -139,6 +140,10 @@ def join_linears(module: nn.Module, names: Sequence[str], joined_name: str) -> b
     It holds their weights, with the same values, and a `LinearPart` takes each one's place. Returns
     False, and changes nothing, unless all are plain Linear or all QuantizedLinear of one format.
     """
+    if hasattr(module, joined_name):
+        raise ValueError(f"joined_name is {joined_name!r}; expected a name that module lacks")
+    if strangers := [name for name in names if name not in module._modules]:
+        raise ValueError(f"names has {strangers[0]!r}; expected children of module")
     layers: list[Any] = [module.get_submodule(name) for name in names]
     if len(traits := {_traits(layer) for layer in layers}) != 1 or None in traits:
         return False
