@@ -1,4 +1,4 @@
-"""Attention over keys that are sharded across ranks, and a tensor-parallel NVFP4 MLP.
+"""Attention over keys that are sharded across ranks, and a tensor-parallel 4-bit MLP.
 
 Every rank of the group makes the same calls, and gets the same, whole result.
 """
@@ -13,7 +13,7 @@ from torch import distributed as dist
 from ._attention import attention, merge_attention
 from ._gemm import gemm
 from ._torch import require
-from .nn import NVFP4GatedMLP, NVFP4Linear
+from .nn import GatedMLP, NVFP4GatedMLP
 
 __all__ = ["TensorParallelMLP", "sharded_attention"]
 
@@ -122,26 +122,28 @@ def sharded_attention(
 
 
 class TensorParallelMLP(nn.Module):
-    """This rank's share of `mlp`, whose intermediate features are dealt out in blocks of 16.
+    """This rank's share of `mlp`, whose intermediate features are dealt out in scale blocks.
 
-    A cut between scale blocks changes no weight. The ranks' parts are summed in fp32. Only the
-    share is kept, so `mlp` may be on the CPU and the result moved to this rank's GPU.
+    A cut between those changes no weight. The ranks' parts are summed in fp32. Only the share is
+    kept, so `mlp` may be on the CPU and the result moved to this rank's GPU.
     """
 
-    def __init__(self, mlp: NVFP4GatedMLP, group: Group = None) -> None:
+    def __init__(self, mlp: GatedMLP, group: Group = None) -> None:
         super().__init__()
         rank, ranks = _place(group)
-        down = require("mlp", mlp, NVFP4GatedMLP).down_proj
-        blocks = down.in_features // 16
+        down = require("mlp", mlp, GatedMLP).down_proj
+        size = down._kind._block(down._scheme) or down.in_features
+        blocks = -(-down.in_features // size)
         if blocks < ranks:
             raise ValueError(
-                f"mlp has {down.in_features} intermediate features; expected at least 16 for each "
-                f"of {ranks} ranks"
+                f"mlp has {down.in_features} intermediate features; expected at least {size} for "
+                f"each of {ranks} ranks"
             )
         first, end = blocks * rank // ranks, blocks * (rank + 1) // ranks
-        rows, bias = slice(16 * first, 16 * end), down.bias if rank == 0 else None
+        rows = slice(size * first, size * end)
+        kind = NVFP4GatedMLP if isinstance(mlp, NVFP4GatedMLP) else GatedMLP
         gate, up = (
-            NVFP4Linear(
+            kind._LINEAR(
                 x.matrix.section(rows),
                 None if x.bias is None else x.bias[rows],
                 precision=x.precision,
@@ -149,10 +151,8 @@ class TensorParallelMLP(nn.Module):
             for x in (mlp.gate_proj, mlp.up_proj)
         )
         columns = down.matrix.section(blocks=slice(first, end))
-        self.group = group
-        self.shard = NVFP4GatedMLP(
-            gate, up, NVFP4Linear(columns, bias, precision=down.precision), mlp.activation
-        )
+        last = kind._LINEAR(columns, down.bias if rank == 0 else None, precision=down.precision)
+        self.group, self.shard = group, kind(gate, up, last, mlp.activation)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden, down = self.shard.gated(x), self.shard.down_proj

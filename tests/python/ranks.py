@@ -10,7 +10,7 @@ from torch import distributed as dist
 import reference as ref
 import tilefish
 from tilefish.distributed import TensorParallelMLP, sharded_attention
-from tilefish.nn import NVFP4GatedMLP, NVFP4Linear
+from tilefish.nn import GatedMLP, NVFP4GatedMLP, NVFP4Linear, QuantizedLinear
 
 F16 = torch.float16
 SHARDS = {1: [60], 2: [53, 7], 4: [25, 0, 31, 4]}
@@ -46,24 +46,28 @@ def check_attention(group, device):
         sharded_attention(q, *own, group=group, causal=True, shard_lengths=[99] * len(lengths))
 
 
-def random_mlp(device, inner):
+def random_mlp(device, scheme, inner):
     gate, up, down = (
-        ref.random_nvfp4(device, *shape, global_scale=scale)[0]
+        ref.random_plain(scheme, device, *shape, global_scale=scale)
         for shape, scale in (((inner, 64), 0.02), ((inner, 64), 0.1), ((48, inner), 0.05))
     )
-    layers = (NVFP4Linear(x, ref.randn(device, F16, x.shape[0])) for x in (gate, up, down))
-    return NVFP4GatedMLP(*layers)
+    kind, linear = (
+        (NVFP4GatedMLP, NVFP4Linear) if scheme == "nvfp4" else (GatedMLP, QuantizedLinear)
+    )
+    return kind(*(linear(x, ref.randn(device, F16, x.shape[0])) for x in (gate, up, down)))
 
 
 def check_mlp(group, device):
-    """Seven blocks do not divide evenly among 2 or 4 ranks."""
-    mlp, x = random_mlp(device, 112), ref.randn(device, F16, 2, 5, 64)
-    parallel, ranks = TensorParallelMLP(mlp, group), dist.get_world_size(group)
-    assert abs(parallel.shard.down_proj.in_features - 112 / ranks) < 16
-    torch.testing.assert_close(parallel(x), mlp(x), rtol=1e-3, atol=1e-3)
+    """Seven blocks do not divide evenly among 2 or 4 ranks, and INT4's last is short."""
+    ranks, x = dist.get_world_size(group), ref.randn(device, F16, 2, 5, 64)
+    for scheme, block, inner in (("nvfp4", 16, 112), ("mxfp4", 32, 224), ("int4-64", 64, 400)):
+        mlp = random_mlp(device, scheme, inner)
+        parallel = TensorParallelMLP(mlp, group)
+        assert abs(parallel.shard.down_proj.in_features - inner / ranks) < block
+        torch.testing.assert_close(parallel(x), mlp(x), rtol=1e-3, atol=1e-3)
     if ranks > 1:
         with pytest.raises(ValueError, match="16 for each"):
-            TensorParallelMLP(random_mlp(device, 16), group)
+            TensorParallelMLP(random_mlp(device, "nvfp4", 16), group)
 
 
 def join(store, rank, ranks):
