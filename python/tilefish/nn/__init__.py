@@ -2,7 +2,7 @@
 
 from ._block_sparse import BlockSparseLinear
 from ._convert import convert_mlps, fuse_mlps
-from ._dense import StackedForm, stacked_activation, stacked_form
+from ._dense import StackedForm, stacked_form
 from ._joined import LinearPart, join_linears
 from ._nvfp4 import NVFP4Experts, NVFP4GatedMLP, NVFP4Linear
 from ._quantized import Experts, GatedMLP, QuantizedLinear
@@ -20,6 +20,5 @@ __all__ = [
     "convert_mlps",
     "fuse_mlps",
     "join_linears",
-    "stacked_activation",
     "stacked_form",
 ]

@@ -93,26 +93,6 @@ def required_activation(name: str, module: nn.Module) -> Activation:
     return activation
 
 
-def stacked_activation(experts: nn.Module) -> Activation | None:
-    """The activation of a module that `Experts` can stand in for; None for any other.
-
-    Such a module has only gate_up_proj [E, 2 I, H] and down_proj [E, H, I], and a plain gate.
-    """
-    weights = require("experts", experts, nn.Module).named_parameters()
-    shapes = {name: weight.shape for name, weight in weights}
-    if shapes.keys() != {"gate_up_proj", "down_proj"} or len(shapes["down_proj"]) != 3:
-        return None
-    count, hidden, inner = shapes["down_proj"]
-    activation = activation_of(experts)
-    if shapes["gate_up_proj"] != (count, 2 * inner, hidden) or activation is None:
-        return None
-    if not hasattr(experts, "_apply_gate"):
-        return activation
-    gate, up = _probe()[None], _probe().roll(9)[None]
-    got = experts._apply_gate(torch.cat([gate, up], dim=1))  # type: ignore[operator]
-    return activation if _agree(got, _ACTIVATIONS[activation](gate) * up) else None
-
-
 class StackedForm(NamedTuple):
     """How a dense module holds its experts in `down_proj` and `gate_up_proj`, or with no gate in
     `up_proj`. Biases add `_bias` to those names.
@@ -171,7 +151,9 @@ def _gate_of(experts: nn.Module, gated: bool, interleaved: bool) -> Activation |
 
 def stacked_form(experts: nn.Module) -> StackedForm | None:
     """The form of transformers' stacked experts, if `Experts` can compute what they do."""
-    shapes = {name: x.shape for name, x in experts.named_parameters()}
+    shapes = {
+        name: x.shape for name, x in require("experts", experts, nn.Module).named_parameters()
+    }
     gated = "gate_up_proj" in shapes
     first = "gate_up_proj" if gated else "up_proj"
     weights = shapes.keys() - {f"{first}_bias", "down_proj_bias"}
@@ -187,3 +169,15 @@ def stacked_form(experts: nn.Module) -> StackedForm | None:
     if activation is None or getattr(experts, "has_post_expert_norm", False):
         return None
     return StackedForm(count, hidden, inner, activation, gated, transposed, interleaved)
+
+
+def stacked_activation(experts: nn.Module) -> Activation | None:
+    """The activation of the experts that `from_dense` takes; None for any other module.
+
+    They have only gate_up_proj [E, 2 I, H] and down_proj [E, H, I], and a plain gate.
+    """
+    form = stacked_form(experts)
+    if form is None or not form.gated or form.transposed or form.interleaved:
+        return None
+    has_biases = len(list(experts.parameters())) > 2
+    return None if has_biases or form.activation not in _ACTIVATIONS else form.activation
