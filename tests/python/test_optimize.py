@@ -195,6 +195,16 @@ def test_what_the_fast_path_is_not_written_for_still_works():
     assert_logits(model.float()(ids).logits, wide(ids).logits, 1e-3)
 
 
+def test_a_layer_with_pruned_heads():
+    model, wide = pair()
+    for module in (model.model.layers[0].self_attn, wide.model.layers[0].self_attn):
+        module.q_proj.weight.data = module.q_proj.weight[:128]
+        module.o_proj.weight.data = module.o_proj.weight[:, :128]
+        module.q_proj.out_features, module.num_key_value_groups = 128, 1
+    assert set(optimize(model).values()) == {ALL}
+    check_generate(model, wide, *batch("left"), "dynamic")
+
+
 def test_other_layers_are_left_alone(monkeypatch):
     model, wide = pair()
     model.model.layers[1].self_attn.register_forward_hook(lambda *_: None)
@@ -202,6 +212,11 @@ def test_other_layers_are_left_alone(monkeypatch):
         assert list(optimize(model)) == ["model.layers.0"]
     for cache in ("dynamic", "static"):
         check_generate(model, wide, *batch("left"), cache)
+
+    model = pair("qwen3")[0]
+    model.model.layers[0].self_attn.k_norm.variance_epsilon = 0.01
+    with pytest.warns(UserWarning, match="differ in their epsilon"):
+        assert list(optimize(model)) == ["model.layers.1"]
 
     model = pair()[0]
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x)

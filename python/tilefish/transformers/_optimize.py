@@ -30,12 +30,12 @@ def _is_hooked(module: nn.Module) -> bool:
     return "forward" in vars(module) or not all(x.startswith("transformers.") for x in owners)
 
 
-def _shape(module: Any) -> Shape:
-    config = module.config
-    window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
-    return Shape(
-        config.num_attention_heads, config.num_key_value_heads, module.head_dim, bool(window)
-    )
+def _shape(layer: Any) -> Shape:
+    """The heads are counted, since pruning some leaves the config as it was."""
+    module, x = layer.self_attn, layer.input_layernorm.weight[None, None]
+    heads, kv_heads = (f(x).shape[-1] // module.head_dim for f in (module.q_proj, module.k_proj))
+    window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
+    return Shape(heads, kv_heads, module.head_dim, bool(window))
 
 
 def _obstacle(layer: Any, decoder: Any) -> str | None:
@@ -54,6 +54,8 @@ def _obstacle(layer: Any, decoder: Any) -> str | None:
         return f"its head dim is {dim} and its width {len(weight)}"
     if not (module.is_causal and getattr(module.config, "is_causal", True)):
         return "it is not causal"
+    if len({norm.variance_epsilon for norm in module.children() if norm in norms}) > 1:
+        return "its norms of q and k differ in their epsilon"
     tables = decoder.rotary_emb(weight, torch.arange(_TRIAL_TOKENS, device=weight.device)[None])
     if any(x.shape[-1] != dim or not torch.equal(*x.chunk(2, -1)) for x in tables):
         return "it does not rotate whole heads"
@@ -62,10 +64,10 @@ def _obstacle(layer: Any, decoder: Any) -> str | None:
 
 def _passes_trial(layer: Any) -> bool:
     """Both passes get the same rows. Quarter turns and signs leave little to round."""
-    weight, shape = layer.input_layernorm.weight, _shape(layer.self_attn)
+    weight, dim = layer.input_layernorm.weight, layer.self_attn.head_dim
     random = torch.Generator("cpu").manual_seed(0)
     signs = torch.randint(2, (1, _TRIAL_TOKENS, len(weight)), generator=random, device="cpu")
-    turns = torch.randint(4, (1, _TRIAL_TOKENS, shape.dim // 2), generator=random, device="cpu")
+    turns = torch.randint(4, (1, _TRIAL_TOKENS, dim // 2), generator=random, device="cpu")
     angles = turns.repeat(1, 1, 2) * torch.pi / 2
     x = (signs - 0.5).to(weight)
     tables = angles.cos().round().to(weight), angles.sin().round().to(weight)
@@ -75,9 +77,9 @@ def _passes_trial(layer: Any) -> bool:
     layer.mlp, layer.self_attn.training = nn.Identity(), False
     hook = layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     try:
-        for run in (layer.forward, partial(_decoder.forward, layer, shape)):
+        for run in (layer.forward, partial(_decoder.forward, layer, _shape(layer))):
             seen.append(run(x, attention_mask=None, position_embeddings=tables))
-    except (NotImplementedError, TypeError, ValueError):
+    except Exception:  # however it refuses the trial, it is not what it was taken for
         return False
     finally:
         hook.remove()
@@ -93,6 +95,7 @@ def _is_optimised(layer: nn.Module) -> bool:
     return getattr(vars(layer).get("forward"), "func", None) is _decoder.forward
 
 
+@torch.no_grad()
 def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
     """Gives Llama, Mistral, Qwen2, Qwen3 and their mixtures of experts a faster pass, in place.
 
@@ -109,7 +112,7 @@ def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
     if not decoders:
         warnings.warn(
             f"{type(model).__name__} is left alone: it holds no {', '.join(_FAMILIES)} decoder",
-            stacklevel=2,
+            stacklevel=3,
         )
     done: dict[str, tuple[str, ...]] = {}
     left: dict[str, list[str]] = {}
@@ -118,21 +121,14 @@ def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
         decoder.set_attn_implementation(NAME)
         for layer in decoder.layers:
             if not _is_optimised(layer):
-                with torch.no_grad():
-                    reason = _obstacle(layer, decoder)
-                if reason:
+                if reason := _obstacle(layer, decoder):
                     left.setdefault(reason, []).append(names[layer])
                     continue
                 join_linears(layer.self_attn, ("q_proj", "k_proj", "v_proj"), "qkv_proj")
                 fuse_mlps(layer)
-                layer.forward = partial(_decoder.forward, layer, _shape(layer.self_attn))
-            joined, windowed = (
-                hasattr(layer.self_attn, "qkv_proj"),
-                _shape(layer.self_attn).windowed,
-            )
-            done[names[layer]] = (
-                ("qkv",) * joined + ("norms", "rotation") + ("append",) * (not windowed)
-            )
+                layer.forward = partial(_decoder.forward, layer, _shape(layer))
+            joined, appends = hasattr(layer.self_attn, "qkv_proj"), not _shape(layer).windowed
+            done[names[layer]] = ("qkv",) * joined + ("norms", "rotation") + ("append",) * appends
         if len(done) == before:
             decoder.set_attn_implementation(own_attention)
         elif _decoder.with_step not in decoder._forward_pre_hooks.values():
@@ -144,5 +140,5 @@ def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
         prepare.__wrapped__ = kind.prepare_inputs_for_generation  # generate reads its signature
         model.prepare_inputs_for_generation = prepare
     for reason, layers in left.items():
-        warnings.warn(f"{', '.join(layers)}: left alone, since {reason}", stacklevel=2)
+        warnings.warn(f"{', '.join(layers)}: left alone, since {reason}", stacklevel=3)
     return done
