@@ -149,6 +149,8 @@ def test_a_static_cache_that_does_not_fit():
 def test_a_static_step_compiles_whole_and_once(device, side):
     (model, wide), (ids, mask), graphs = pair("qwen3", device, None), batch(side), []
     optimize(model)
+    if side is None:
+        model(ids, output_hidden_states=True)  # which leaves transformers' hooks behind
     torch.compiler.reset()
 
     def backend(graph, inputs):
@@ -158,7 +160,7 @@ def test_a_static_step_compiles_whole_and_once(device, side):
     config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
     config._compile_all_devices = True
     check_generate(model, wide, ids, mask, "static", compile_config=config, disable_compile=False)
-    assert len(graphs) == 1
+    assert len(graphs) == 1 and "kv_append" in graphs[0].code
 
 
 @pytest.mark.parametrize("global_scale", [False, 2e-4, None])
@@ -193,6 +195,21 @@ def test_what_the_fast_path_is_not_written_for_still_works():
     assert_logits(model(ids, is_causal=False).logits, wide(ids, is_causal=False).logits)
     model.set_attn_implementation("eager")
     assert_logits(model.float()(ids).logits, wide(ids).logits, 1e-3)
+
+
+@pytest.mark.parametrize("change", ["hook", "replace"])
+@pytest.mark.parametrize("name", ["self_attn.v_proj", "self_attn.o_proj", "input_layernorm"])
+def test_later_changes_to_a_layer_count(name, change):
+    (model, wide), name = pair(global_scale=None), f"model.layers.0.{name}"
+    optimize(model)
+    for x in (model, wide):
+        if change == "hook":  # it expects [batch, seq, width]
+            x.get_submodule(name).register_forward_hook(lambda _, args, out: out.flip(2))
+        else:
+            x.set_submodule(name, torch.nn.Sequential(x.get_submodule(name), torch.nn.ReLU()))
+    check_generate(model, wide, *batch("left"), "static")
+    with pytest.warns(UserWarning, match=r"layers\.0: left alone, since it was changed"):
+        assert list(optimize(model)) == ["model.layers.1"]
 
 
 def test_a_layer_with_pruned_heads():

@@ -21,6 +21,25 @@ class Shape(NamedTuple):
     kv_heads: int
     dim: int
     windowed: bool
+    kinds: tuple[type, ...] | None
+
+
+def _is_hooked(module: Any) -> bool:
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return "forward" in module.__dict__
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    # transformers' own hooks only collect outputs.
+    owners = [getattr(hook, "__module__", None) or "" for hook in hooks]
+    return "forward" in module.__dict__ or not all(x.startswith("transformers.") for x in owners)
+
+
+def kinds(layer: Any) -> tuple[type, ...] | None:
+    """The classes of the modules that `fused` skips or feeds bare rows; None if one is hooked."""
+    children = layer._modules
+    module = children["self_attn"]
+    norms = children["input_layernorm"], children["post_attention_layernorm"]
+    parts = module, *norms, *module._modules.values()
+    return None if any(map(_is_hooked, parts)) else tuple(map(type, parts))
 
 
 class Step:
@@ -145,7 +164,7 @@ def _attend(
     keywords: dict[str, Any],
 ) -> Tensor:  # fmt: skip
     """Attention for the normed rows x, up to the output projection."""
-    heads, kv_heads, dim, windowed = shape
+    heads, kv_heads, dim, windowed, _ = shape
     children, mask = module._modules, keywords.pop("attention_mask", None)
     if "qkv_proj" in children:
         qkv = children["qkv_proj"](x).view(batch * count, heads + 2 * kv_heads, dim)
@@ -196,37 +215,44 @@ def _attend(
     )  # fmt: skip
 
 
-def forward(layer: Any, shape: Shape, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
-    """The layer's own forward serves whatever this was not written for."""
+def fused(
+    layer: Any, shape: Shape, x: Tensor, cache: Any, step: Step, keywords: dict[str, Any]
+) -> Any:
     children = layer._modules
-    module = children["self_attn"]
-    # transformers has had both names for the cache.
-    name = "past_key_values" if "past_key_values" in keywords else "cache"
-    cache, step = keywords.get(name), keywords.pop("tilefish_step", None) or Step()
-    if step.is_named is None:  # a config is slow to ask
-        step.is_named = module.config._attn_implementation in _NAMES
-    if (
-        args
-        or (module.training and module.attention_dropout)
-        or hidden_states.dtype not in _HALF_TYPES
-        or not (cache is None or isinstance(cache, Cache))
-        or not step.is_named
-        or torch.is_autocast_enabled(hidden_states.device.type)
-    ):
-        return type(layer).forward(layer, hidden_states, *args, **keywords)
-    keywords.pop(name, None)
-    batch, count, width = hidden_states.shape
-    rows = hidden_states.reshape(batch * count, width)
+    module, mlp = children["self_attn"], children["mlp"]
+    batch, count, width = x.shape
+    rows = x.reshape(batch * count, width)
     first, second = children["input_layernorm"], children["post_attention_layernorm"]
     normed = add_rms_norm(rows, None, first.weight, first.variance_epsilon)[0]
     attended = _attend(module, shape, normed, batch, count, cache, step, keywords)
     projected = module._modules["o_proj"](attended.reshape(batch * count, -1))
     normed, rows = add_rms_norm(projected, rows, second.weight, second.variance_epsilon)
-    mlp = children["mlp"]
-    if isinstance(mlp, GatedMLP) and not (mlp._forward_hooks or mlp._forward_pre_hooks):
+    if isinstance(mlp, GatedMLP) and not (_is_hooked(mlp) or _is_hooked(mlp._modules["down_proj"])):
         out = rows + mlp(normed)  # which spares both products their reshaping
         return out.view(batch, count, width)
     return rows.view(batch, count, width) + mlp(normed.view(batch, count, width))
+
+
+def forward(layer: Any, shape: Shape, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
+    """The layer's own forward serves whatever `fused` was not written for."""
+    # transformers has had both names for the cache.
+    name = "past_key_values" if "past_key_values" in keywords else "cache"
+    cache, step = keywords.get(name), keywords.pop("tilefish_step", None) or Step()
+    module = layer._modules["self_attn"]
+    is_unchanged = kinds(layer) == shape.kinds
+    if is_unchanged and step.is_named is None:  # a config is slow to ask
+        step.is_named = module.config._attn_implementation in _NAMES
+    if (
+        args
+        or not (is_unchanged and step.is_named)
+        or (module.training and module.attention_dropout)
+        or hidden_states.dtype not in _HALF_TYPES
+        or not (cache is None or isinstance(cache, Cache))
+        or torch.is_autocast_enabled(hidden_states.device.type)
+    ):
+        return type(layer).forward(layer, hidden_states, *args, **keywords)
+    keywords.pop(name, None)
+    return fused(layer, shape, hidden_states, cache, step, keywords)
 
 
 def with_step(_: Any, args: Any, keywords: dict[str, Any]) -> Any:

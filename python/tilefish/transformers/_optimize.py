@@ -23,19 +23,12 @@ def _is_stock(module: nn.Module, role: str) -> bool:
     return is_named and kind.__module__.startswith("transformers.models.")
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    """transformers' own hooks only collect outputs."""
-    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-    owners = (getattr(hook, "__module__", None) or "" for hook in hooks)
-    return "forward" in vars(module) or not all(x.startswith("transformers.") for x in owners)
-
-
 def _shape(layer: Any) -> Shape:
     """The heads are counted, since pruning some leaves the config as it was."""
     module, x = layer.self_attn, layer.input_layernorm.weight[None, None]
     heads, kv_heads = (f(x).shape[-1] // module.head_dim for f in (module.q_proj, module.k_proj))
     window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
-    return Shape(heads, kv_heads, module.head_dim, bool(window))
+    return Shape(heads, kv_heads, module.head_dim, bool(window), _decoder.kinds(layer))
 
 
 def _obstacle(layer: Any, decoder: Any) -> str | None:
@@ -45,7 +38,7 @@ def _obstacle(layer: Any, decoder: Any) -> str | None:
     norms = [x for m in (layer, module) for name, x in m.named_children() if name.endswith("norm")]
     if not all(_is_stock(norm, "RMSNorm") for norm in norms):
         return "a norm is not transformers' own"
-    if "forward" in vars(layer) or any(map(_is_hooked, (module, *norms))):
+    if "forward" in vars(layer) or _decoder.kinds(layer) is None:
         return "it has hooks, which would be skipped"
     weight, dim = layer.input_layernorm.weight, module.head_dim
     if weight.dtype not in (torch.float16, torch.bfloat16) or weight.is_meta:
@@ -59,7 +52,10 @@ def _obstacle(layer: Any, decoder: Any) -> str | None:
     tables = decoder.rotary_emb(weight, torch.arange(_TRIAL_TOKENS, device=weight.device)[None])
     if any(x.shape[-1] != dim or not torch.equal(*x.chunk(2, -1)) for x in tables):
         return "it does not rotate whole heads"
-    return None if _passes_trial(layer) else "it computes something else on a trial input"
+    try:
+        return None if _passes_trial(layer) else "it computes something else on a trial input"
+    except Exception as error:  # however it refuses, it is not what it was taken for
+        return f"a trial input raises {error!r}"
 
 
 def _passes_trial(layer: Any) -> bool:
@@ -76,11 +72,10 @@ def _passes_trial(layer: Any) -> bool:
     # Rounding could change a router's choice, and both passes call the MLP alike.
     layer.mlp, layer.self_attn.training = nn.Identity(), False
     hook = layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    keywords = {"attention_mask": None, "position_embeddings": tables}
     try:
-        for run in (layer.forward, partial(_decoder.forward, layer, _shape(layer))):
-            seen.append(run(x, attention_mask=None, position_embeddings=tables))
-    except Exception:  # however it refuses the trial, it is not what it was taken for
-        return False
+        seen.append(layer.forward(x, **keywords))
+        seen.append(_decoder.fused(layer, _shape(layer), x, None, _decoder.Step(), keywords))
     finally:
         hook.remove()
         layer.mlp, layer.self_attn.training = mlp, training
@@ -117,7 +112,7 @@ def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
     done: dict[str, tuple[str, ...]] = {}
     left: dict[str, list[str]] = {}
     for decoder in decoders:
-        own_attention, before = decoder.config._attn_implementation, len(done)
+        own_attention = decoder.config._attn_implementation
         decoder.set_attn_implementation(NAME)
         for layer in decoder.layers:
             if not _is_optimised(layer):
@@ -127,9 +122,13 @@ def optimize(model: PreTrainedModel) -> dict[str, tuple[str, ...]]:
                 join_linears(layer.self_attn, ("q_proj", "k_proj", "v_proj"), "qkv_proj")
                 fuse_mlps(layer)
                 layer.forward = partial(_decoder.forward, layer, _shape(layer))
-            joined, appends = hasattr(layer.self_attn, "qkv_proj"), not _shape(layer).windowed
+            shape = layer.forward.args[1]
+            if _decoder.kinds(layer) != shape.kinds:
+                left.setdefault("it was changed after optimize", []).append(names[layer])
+                continue
+            joined, appends = hasattr(layer.self_attn, "qkv_proj"), not shape.windowed
             done[names[layer]] = ("qkv",) * joined + ("norms", "rotation") + ("append",) * appends
-        if len(done) == before:
+        if not any(map(_is_optimised, decoder.layers)):
             decoder.set_attn_implementation(own_attention)
         elif _decoder.with_step not in decoder._forward_pre_hooks.values():
             decoder.register_forward_pre_hook(_decoder.with_step, with_kwargs=True)
