@@ -5,8 +5,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.quantizers import register_quantization_config, register_quantizer
 
-from ._attention import NAME, attention_forward
-from ._batching import HAS_HOOK, PAGED_NAME, keeping_ours, paged_forward
+from ._attention import NAME, PAGED_NAME, attention_forward
+from ._batching import HAS_HOOK, keeping_ours, paged_forward
 from ._config import TilefishConfig
 from ._loading import load_model
 from ._masks import make_mask

@@ -10,6 +10,7 @@ from .. import attention
 from ._masks import gets_eager_masks
 
 NAME = "tilefish"
+PAGED_NAME = f"paged|{NAME}"  # in continuous batching
 
 # Attention gets every keyword that the layers above it did not take. Any other is refused.
 _IRRELEVANT = frozenset({

@@ -12,9 +12,8 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import attention_varlen, kv_append
-from ._attention import NAME, refuse_unknown
+from ._attention import NAME, PAGED_NAME, refuse_unknown
 
-PAGED_NAME = f"paged|{NAME}"
 # Later versions update the cache themselves, and take only SDPA, eager and FlashAttention.
 HAS_HOOK = (
     "paged|sdpa" in ALL_ATTENTION_FUNCTIONS

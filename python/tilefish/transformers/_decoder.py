@@ -10,9 +10,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import add_rms_norm, attention, attention_varlen, kv_append
 from ..nn import GatedMLP
-from ._attention import NAME, is_irrelevant
+from ._attention import NAME, PAGED_NAME, is_irrelevant
 
-_NAMES = (NAME, f"paged|{NAME}")
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -241,7 +240,7 @@ def forward(layer: Any, shape: Shape, hidden_states: Tensor, *args: Any, **keywo
     module = layer._modules["self_attn"]
     is_unchanged = kinds(layer) == shape.kinds
     if is_unchanged and step.is_named is None:  # a config is slow to ask
-        step.is_named = module.config._attn_implementation in _NAMES
+        step.is_named = module.config._attn_implementation in (NAME, PAGED_NAME)
     if (
         args
         or not (is_unchanged and step.is_named)

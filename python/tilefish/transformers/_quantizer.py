@@ -17,14 +17,13 @@ from transformers.utils import logging
 
 from .. import dialects
 from ..nn import fuse_mlps
-from ._attention import NAME
+from ._attention import NAME, PAGED_NAME
 from ._config import TilefishConfig
 from ._reading import Reading
 from ._rounding import Rounding
-from ._stored import is_ours, modelopt_settings, quantised_layers, read_headers, shadowed
+from ._stored import FOUR_BITS, is_ours, modelopt_settings, quantised_layers, read_headers, shadowed
 
 _logger = logging.get_logger(f"transformers.{NAME}")
-_FOUR_BITS = {dialect.format for dialect in dialects.DIALECTS}
 
 
 class Quantizer(HfQuantizer):
@@ -94,7 +93,7 @@ class Quantizer(HfQuantizer):
             dialects.dialects_of(own_file)
         layers = list(quantised_layers(tensors, self.settings or own_file))
         formats = {layer.format for layer in layers}
-        if config.format and formats and formats & _FOUR_BITS != {config.format}:
+        if config.format and formats and formats & FOUR_BITS != {config.format}:
             raise ValueError(
                 f"format is {config.format!r}, and {folder} is already quantised, as "
                 f"{' and '.join(sorted(formats))}; expected no format, or a 16-bit checkpoint"
@@ -209,7 +208,7 @@ def choosing_ours(choose: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(asked, dict) and asked.get("quant_method") == NAME:
             asked = TilefishConfig.from_dict(asked)
         attention = config.get_text_config(decoder=True)._attn_implementation
-        named = asked is None and attention in (NAME, f"paged|{NAME}")
+        named = asked is None and attention in (NAME, PAGED_NAME)
         settings = _stored_settings(config) if named or isinstance(asked, TilefishConfig) else None
         if named and not kwargs.get("gguf_file") and _serves(config, settings):
             asked = TilefishConfig()

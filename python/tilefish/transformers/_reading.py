@@ -17,14 +17,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from .. import Quantized
 from ..nn import StackedForm, stacked_form
 from ._modules import is_linear, put_block_sparse, put_experts, put_linear, release, weight_shape
-from ._stored import UNNEEDED, Layer, refuse_strays
+from ._stored import FOUR_BITS, UNNEEDED, Layer, refuse_strays
 
 _UNUSED = "tilefish_unused"
 _ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "gate_up_proj": "gate_up"}
 _ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
 # Release 0.1 saved an expert's down projection with ".weight" twice.
 _EXPERT = re.compile(rf"(.+?)(?:\.(\d+))?\.({'|'.join(_ROLES)})(?:\.weight){{0,2}}")
-_FOUR_BITS = ("nvfp4", "mxfp4", "int4")
 
 
 class _Place(NamedTuple):
@@ -247,7 +246,7 @@ class Reading:
     def _experts(self, name: str, tensors: Mapping[str, Tensor], precision: str) -> None:
         form, module, places = self._forms[name], self._model.get_submodule(name), self._held[name]
         formats = {x.format for place, x in places.items() if not place.part.endswith("_bias")}
-        if 0 < len(formats & {*_FOUR_BITS}) < len(formats):
+        if 0 < len(formats & FOUR_BITS) < len(formats):
             raise NotImplementedError(
                 f"{name} mixes {' and '.join(sorted(formats))}; expected all of a layer's experts "
                 "in 4 bits, or none"
@@ -266,7 +265,7 @@ class Reading:
         }
         if biases and len(biases) < len(roles) and hasattr(module, "down_proj_bias"):
             raise ValueError(f"{name}'s {min({*roles} - {*biases})} bias is missing")
-        if formats & {*_FOUR_BITS}:
+        if formats & FOUR_BITS:
             put_experts(self._model, name, form, weights, biases, precision)
             return
         for suffix, stacks in (("", weights), ("_bias", biases)):

@@ -20,6 +20,7 @@ _SELF_DESCRIBING = (
     dialects.MODELOPT, dialects.MODELOPT_STACKED, dialects.COMPRESSED_NVFP4,
     dialects.COMPRESSED_MXFP4, dialects.GPT_OSS,
 )  # fmt: skip
+FOUR_BITS = frozenset(dialect.format for dialect in dialects.DIALECTS)
 SPARSE_PARTS = ("weight_row_offsets", "weight_col_indices", "weight_values")
 _FP8_SCALES = ("_scale", "_scale_inv", "_weight_scale")
 # Activations and the KV cache stay in 16 bits, and have no use for their scales.
