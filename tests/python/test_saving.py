@@ -41,6 +41,12 @@ def test_a_model_quantised_while_loading(tmp_path, name, format, method, key):
     assert_same_state(load(tmp_path), model)
     assert vars(model.config.quantization_config) == vars(config)
 
+    state = {key: x.flip(0) if x.dim() else x for key, x in model.state_dict().items()}
+    model.save_pretrained(tmp_path / "given", state_dict=dict(state))
+    assert settings_in(tmp_path / "given") == settings_in(tmp_path)
+    model.load_state_dict(state)
+    assert_same_state(load(tmp_path / "given"), model)
+
 
 @pytest.mark.parametrize(
     "name, kind, options",
@@ -106,6 +112,11 @@ def test_what_has_no_standard_form_is_refused_before_anything_is_written(tmp_pat
     convert_mlps(model, "mxfp4", global_scale=0.5)
     with pytest.raises(NotImplementedError, match=r"global scale 0\.5"):
         model.save_pretrained(tmp_path)
+    state = model.state_dict() | {"model.layers.0.mlp.gate_proj.weight": torch.ones(96, 64)}
+    with pytest.raises(
+        ValueError, match=r"state_dict lacks model\.layers\.0\.mlp\.gate_proj\.weight"
+    ):
+        model.save_pretrained(tmp_path, state_dict=state)
     assert not list(tmp_path.iterdir())
 
 

@@ -5,7 +5,7 @@ compressed-tensors does.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from typing import Any
 
@@ -17,6 +17,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from .. import INT4, NVFP4, Quantized, dialects
 from ..nn import Experts, LinearPart, QuantizedLinear
 from ._quantizer import Quantizer
+
+Parts = dict[str, Tensor]
 
 _E4M3 = torch.float8_e4m3fn
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -34,11 +36,6 @@ def _four_bit_modules(model: nn.Module) -> Iterator[tuple[str, QuantizedLinear |
             yield name, module
 
 
-def _parts(held: Any) -> dict[str, Tensor]:
-    """A module's weight in the plain layout, on the CPU so that the device needs no room."""
-    return {name: x.cpu() for name, x in held.state_dict().items()}
-
-
 def _divisor(factor: Tensor) -> Tensor:
     """The fp32 number whose reciprocal is nearest to `factor`, which it is if it was read so."""
     guess = factor.reciprocal().reshape(1)
@@ -52,7 +49,7 @@ def _words(nibbles: Tensor) -> Tensor:
     return (padded[:, ::2] | padded[:, 1::2] << 4).contiguous().view(torch.int32).T.contiguous()
 
 
-def _compressed(name: str, format: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+def _compressed(name: str, format: str, parts: Parts) -> Parts:
     codes, factor = parts.pop("weight"), parts.pop("weight_scale_2")
     if format == "nvfp4":
         return parts | {"weight_packed": codes, "weight_global_scale": _divisor(factor)}
@@ -89,26 +86,26 @@ def _expert_words(model: Any) -> tuple[str, ...]:
     return ("w1", "w3", "w2") if is_mixtral else _PROJECTIONS
 
 
-def _stacked(experts: Experts) -> dict[str, dict[str, Tensor]] | None:
-    """gpt-oss's `gate_up_proj` and `down_proj`, if gate and up can share their global scales."""
-    gate, up = _parts(experts.gate_proj), _parts(experts.up_proj)
-    factor = gate.pop("weight_scale_2")
-    if gate.keys() | {"weight_scale_2"} != up.keys() or not factor.equal(up["weight_scale_2"]):
+def _interleaved(gate: Parts, up: Parts) -> Parts | None:
+    """gpt-oss's `gate_up_proj`, if gate and up can share their global scales."""
+    factor = gate["weight_scale_2"]
+    if gate.keys() != up.keys() or not factor.equal(up["weight_scale_2"]):
         return None
     both = {}
     for part, x in gate.items():
+        if x is factor:
+            continue
         held = torch.uint8 if x.dtype == _E4M3 else x.dtype  # PyTorch 2.5 cannot stack FP8
         pair = torch.stack([x.view(held), up[part].view(held)], 2)
         both[part] = pair.flatten(1, 2).view(x.dtype)
-    return {
-        "gate_up_proj": both | {"weight_scale_2": factor},
-        "down_proj": _parts(experts.down_proj),
-    }
+    return both | {"weight_scale_2": factor}
 
 
 class _Writer:
-    def __init__(self, model: Any) -> None:
-        self.model, self.modules = model, dict(_four_bit_modules(model))
+    """It writes the values of `state`, or with none, the modules' own."""
+
+    def __init__(self, model: Any, state: Mapping[str, Tensor] | None) -> None:
+        self.model, self.state, self.modules = model, state, dict(_four_bit_modules(model))
         self.tensors: dict[str, Tensor] = {}
         self.groups: dict[str, dict[str, Any]] = {}
         self.is_gpt_oss = model.config.get_text_config().model_type == "gpt_oss"
@@ -117,13 +114,28 @@ class _Writer:
         formats = {matrix.format for matrix in matrices}
         only_experts = all(isinstance(module, Experts) for module in self.modules.values())
         unscaled = all((matrix.global_scale == 1).all() for matrix in matrices)
+        if state is not None:
+            unscaled = all((x == 1).all() for key, x in state.items() if key.endswith("_scale_2"))
         self.method = "compressed-tensors"
         if formats == {"nvfp4"}:
             self.method = "modelopt"
         elif formats == {"mxfp4"} and self.is_gpt_oss and only_experts and unscaled:
             self.method = "mxfp4"
 
-    def layer(self, name: str, matrix: Quantized, parts: dict[str, Tensor]) -> None:
+    def parts(self, name: str, held: Any) -> Parts:
+        """A module's weight in the plain layout, on the CPU so that the device needs no room."""
+        parts = {}
+        for part, own in held.state_dict().items():
+            x = own if self.state is None else self.state.get(f"{name}.{part}")
+            if x is None or x.shape != own.shape or (x.dtype != own.dtype and part != "bias"):
+                raise ValueError(
+                    f"state_dict lacks {name}.{part} as {own.dtype} {list(own.shape)}; expected "
+                    "the state of the model's 4-bit modules"
+                )
+            parts[part] = x.cpu()
+        return parts
+
+    def layer(self, name: str, matrix: Quantized, parts: Parts) -> None:
         weights = _weight_settings(matrix, "weight_zero_point" in parts)
         group: dict[str, Any] = {"weights": weights, "input_activations": None, "targets": []}
         if self.method == "compressed-tensors":
@@ -132,7 +144,7 @@ class _Writer:
         self.groups.setdefault(repr(weights), group)["targets"].append(name)
         self.tensors |= {f"{name}.{part}": x for part, x in parts.items()}
 
-    def stack(self, name: str, parts: dict[str, Tensor]) -> None:
+    def stack(self, name: str, parts: Parts) -> None:
         codes, scales, factors = parts["weight"], parts["weight_scale"], parts["weight_scale_2"]
         tensors: tuple[Tensor, ...]
         if self.method == "mxfp4":
@@ -145,18 +157,18 @@ class _Writer:
             self.tensors[f"{name}_bias"] = parts["bias"]
 
     def experts(self, name: str, experts: Experts, words: tuple[str, ...]) -> None:
+        held = {x: getattr(experts, x) for x in _PROJECTIONS if getattr(experts, x) is not None}
+        parts = {x: self.parts(f"{name}.{x}", weight) for x, weight in held.items()}
         # ModelOpt stacks Llama 4's too, but vLLM reads those only under one global scale for all.
         stacks = self.is_gpt_oss and self.method != "compressed-tensors"
-        if stacks and (stacked := _stacked(experts)):
-            for projection, parts in stacked.items():
-                self.stack(f"{name}.{projection}", parts)
+        if stacks and (both := _interleaved(parts["gate_proj"], parts["up_proj"])):
+            self.stack(f"{name}.gate_up_proj", both)
+            self.stack(f"{name}.down_proj", parts["down_proj"])
             return
         for projection, word in zip(_PROJECTIONS, words, strict=True):
-            if (held := getattr(experts, projection)) is not None:
-                parts, matrix = _parts(held), held.matrix
-                for expert in range(experts.num_experts):
-                    own = {part: x[expert].clone() for part, x in parts.items()}
-                    self.layer(f"{name}.{expert}.{word}", matrix, own)
+            for expert in range(experts.num_experts if projection in held else 0):
+                own = {part: x[expert].clone() for part, x in parts[projection].items()}
+                self.layer(f"{name}.{expert}.{word}", held[projection].matrix, own)
 
     def spellings(self, names: list[str]) -> list[str]:
         """Modules' names in the model, and in a checkpoint with its architecture's own names."""
@@ -186,7 +198,7 @@ class _Writer:
         return common | {"format": format, "quantization_status": "compressed"}
 
 
-def _dense_state(model: nn.Module, skipped: set[str]) -> dict[str, Tensor]:
+def _dense_state(model: nn.Module, skipped: tuple[str, ...]) -> dict[str, Tensor]:
     """The state of all but the skipped modules, whose own would be a copy of their weights."""
     state: dict[str, Tensor] = {}
 
@@ -203,21 +215,33 @@ def _dense_state(model: nn.Module, skipped: set[str]) -> dict[str, Tensor]:
     return state
 
 
-def _checkpoint_of(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _checkpoint_of(model: Any, given: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors to save, and the `quantization_config` that describes them."""
-    writer, words = _Writer(model), _expert_words(model)
+    writer, words = _Writer(model, given), _expert_words(model)
     for name, module in writer.modules.items():
         if isinstance(module, Experts):
             writer.experts(name, module, words)
         else:
-            writer.layer(name, module.matrix, _parts(module))
-    state = _dense_state(model, {f"{name}." for name in writer.modules})
+            writer.layer(name, module.matrix, writer.parts(name, module))
+    skipped = tuple(f"{name}." for name in writer.modules)
+    if given is None:
+        state = _dense_state(model, skipped)
+    else:
+        state = {name: x for name, x in given.items() if not name.startswith(skipped)}
     dense = {name.rpartition(".")[0] for name, x in state.items() if x.dim() > 1}
     for name in [name for name in dense if f"{name}.weight" not in state]:
         if state.get(f"{name}.down_proj", torch.empty(0)).dim() == 3:  # engines ask for its layers
             count = len(state[f"{name}.down_proj"])
             dense.update(f"{name}.{expert}.{word}" for expert in range(count) for word in words)
     return state | writer.tensors, writer.settings(sorted(dense))
+
+
+def _is_whole(model: nn.Module, state: Mapping[str, Tensor] | None) -> bool:
+    """A caller's state may be only a part, or of another form. That is written as it is given."""
+    return state is None or all(
+        f"{name}.{'down_proj.' * isinstance(module, Experts)}weight_scale_2" in state
+        for name, module in _four_bit_modules(model)
+    )
 
 
 def saving_ours(save: Callable[..., Any]) -> Callable[..., Any]:
@@ -228,12 +252,13 @@ def saving_ours(save: Callable[..., Any]) -> Callable[..., Any]:
         model: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None,
         *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        as_given = state_dict is not None or getattr(model, "_hf_peft_config_loaded", False)
+        as_given = getattr(model, "_hf_peft_config_loaded", False)
         quantizer = getattr(model, "hf_quantizer", None)
         is_foreign = quantizer is not None and not isinstance(quantizer, Quantizer)
-        if as_given or is_foreign or next(_four_bit_modules(model), None) is None:
+        is_dense = next(_four_bit_modules(model), None) is None
+        if as_given or is_foreign or is_dense or not _is_whole(model, state_dict):
             return save(model, save_directory, is_main_process, state_dict, *args, **kwargs)
-        tensors, settings = _checkpoint_of(model)
+        tensors, settings = _checkpoint_of(model, state_dict)
         config = vars(model.config)
         own = config.get("quantization_config")
         config["quantization_config"], model.hf_quantizer = settings, None
