@@ -310,6 +310,16 @@ def test_the_config_carries_the_precision(tmp_path):
         load(tmp_path / "decoded", quantization_config=TilefishConfig())
 
 
+@pytest.mark.parametrize("kind", ["compressed-int4", "gptq"])
+def test_4_bit_layers_that_the_config_or_the_files_lack(tmp_path, kind):
+    wide = export(small_model("llama", num_hidden_layers=1), tmp_path, kind)
+    with pytest.raises(ValueError, match="layer that the config does not describe"):
+        load(tmp_path, config=wide.config, quantization_config=TilefishConfig("int4"))
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match="expected no state_dict"):
+        load(None, type(wide), config=config, state_dict=read(tmp_path))
+
+
 def test_4_bit_layers_cannot_be_offloaded(tmp_path):
     pytest.importorskip("accelerate")
     wide = export(small_model("llama"), tmp_path, "modelopt")

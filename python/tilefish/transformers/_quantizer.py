@@ -21,7 +21,15 @@ from ._attention import NAME, PAGED_NAME
 from ._config import TilefishConfig
 from ._reading import Reading
 from ._rounding import Rounding
-from ._stored import FOUR_BITS, is_ours, modelopt_settings, quantised_layers, read_headers, shadowed
+from ._stored import (
+    FOUR_BITS,
+    is_ours,
+    modelopt_settings,
+    quantised_layers,
+    read_headers,
+    refuse_codes,
+    shadowed,
+)
 
 _logger = logging.get_logger(f"transformers.{NAME}")
 
@@ -98,6 +106,10 @@ class Quantizer(HfQuantizer):
                 f"format is {config.format!r}, and {folder} is already quantised, as "
                 f"{' and '.join(sorted(formats))}; expected no format, or a 16-bit checkpoint"
             )
+        if not formats:
+            refuse_codes(tensors)
+        if not (config.format or files):
+            raise NotImplementedError("4-bit layers are read from files; expected no state_dict")
         if not (config.format or formats - {"fp8"}):
             raise ValueError(
                 f"{folder} holds no NVFP4 layer, nor an MXFP4 or INT4 one; to quantise a 16-bit "

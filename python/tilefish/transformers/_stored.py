@@ -155,6 +155,16 @@ def quantised_layers(
     yield from (_sparse_layer(prefix, tensors) for prefix in sorted(sparse))
 
 
+def refuse_codes(tensors: Mapping[str, Tensor]) -> None:
+    """For a checkpoint that is taken for 16-bit. Its 4-bit layers would be left at random."""
+    for name, x in tensors.items():
+        if _TELLING.search(name) and x.dim() > 1 and not x.is_floating_point():
+            raise ValueError(
+                f"{name} belongs to a quantised layer that the config does not describe; expected "
+                "the checkpoint's own quantization_config"
+            )
+
+
 def refuse_strays(names: Collection[str], tensors: Mapping[str, Tensor]) -> None:
     """`names` have no place in a layer or in the model. Leaving one out could change a result."""
     for name in sorted(names):
