@@ -374,6 +374,13 @@ def test_quantising_while_loading(device, tmp_path, name, format, options):
     check(model, with_values_of(model, eager_copy(dense)), 0.03)
 
 
+def test_subclasses_of_linear_that_stay_dense_are_named(tmp_path):
+    tiny("falcon").save_pretrained(tmp_path)
+    named = pytest.warns(UserWarning, match=r"subclasses of Linear.*h\.0\.mlp\.dense_h_to_4h")
+    with named, pytest.raises(ValueError, match="has no layer to quantise"):
+        load(tmp_path, attn_implementation="eager", quantization_config=TilefishConfig("nvfp4"))
+
+
 def test_the_16_bit_model_is_never_in_memory(tmp_path, monkeypatch):
     small_model("llama", num_hidden_layers=4).save_pretrained(tmp_path)
     seen, alive, add = [], [], adapter._rounding.Rounding._add

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Conv1D
 from transformers.core_model_loading import ConversionOps
 
@@ -58,7 +58,7 @@ class Rounding(ConversionOps):
         for name, module in _candidates(model, config.skip):
             if is_linear(module) and weight_shape(module)[1] % step == 0:
                 self._groups[f"{name}.weight"] = [f"{name}.weight"]
-            elif is_linear(module):
+            elif is_linear(module) or isinstance(module, nn.Linear):
                 dense.append(name)
             elif name.endswith("experts") and next(module.parameters(False), None) is not None:
                 form = stacked_form(module)
@@ -68,14 +68,14 @@ class Rounding(ConversionOps):
                 self._forms[name] = form
                 for part in (form.first, "down_proj"):
                     self._groups[f"{name}.{part}"] = [f"{name}.{part}"]
-        if not self._groups:
-            raise ValueError(f"model, a {type(model).__name__}, has no layer to quantise")
         if dense:
             warnings.warn(
-                f"these stay dense, since their inputs are no multiple of {step} or they are "
-                f"experts of an unknown form: {', '.join(dense)}",
+                f"these stay dense, since their inputs are no multiple of {step}, or they are "
+                f"subclasses of Linear or experts of an unknown form: {', '.join(dense)}",
                 stacklevel=2,
             )
+        if not self._groups:
+            raise ValueError(f"model, a {type(model).__name__}, has no layer to quantise")
         if config.format == "nvfp4" and "global_scale" not in config.options:
             self._join_siblings()
 
