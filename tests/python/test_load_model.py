@@ -1,7 +1,6 @@
 """Loading and converting whole models, against the same models with decoded weights in fp32."""
 
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,51 +8,23 @@ import pytest
 import torch
 
 import architectures
+import checkpoints
 import reference as ref
 import tilefish
-from models import SIZES, assert_logits, eager_copy, small_model, transformers
+from checkpoints import assert_same_state, check, dense_model, read, write
+from models import SIZES, eager_copy, small_model, transformers
 from tilefish.nn import BlockSparseLinear, NVFP4Experts, NVFP4GatedMLP, NVFP4Linear, convert_mlps
 
 load_model = pytest.importorskip("tilefish.transformers").load_model
-safetensors = pytest.importorskip("safetensors.torch")
-load_file, save_file = safetensors.load_file, safetensors.save_file
 pytestmark = pytest.mark.unpoisoned
 
-E4M3 = torch.float8_e4m3fn
-FP8_LAYER = "model.layers.0.self_attn.o_proj"
 
-
-def check(model, wide, tolerance=0.02):
-    ids = torch.randint(1, wide.config.vocab_size, (2, 9))
-    assert_logits(model(ids.to(model.device)).logits, wide(ids).logits, tolerance)
-
-
-def reloaded(model, tensors, folder):
-    """transformers' own reading of dense tensors."""
+def export(model, folder, pattern=checkpoints.PROJECTIONS):
+    """As older versions of ModelOpt write it, with the scheme in a file of its own."""
+    wide = checkpoints.export(model, folder, "modelopt", pattern)
     model.config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    return eager_copy(type(model).from_pretrained(folder, experts_implementation="eager"))
-
-
-def export(model, folder, pattern=r"(_proj|\.w\d)\.weight$"):
-    """Writes `model` as ModelOpt would, with one FP8 layer, and returns it with decoded weights."""
-    model.save_pretrained(folder)
-    stored = load_file(folder / "model.safetensors")
-    decoded = {name: x.float() for name, x in stored.items()}
-    for name, weight in decoded.items():
-        if name == f"{FP8_LAYER}.weight":
-            scale = weight.abs().amax(1, keepdim=True) / 448
-            stored |= {name: (weight / scale).to(E4M3), f"{name}_scale": scale}
-            decoded[name] = stored[name].float() * scale
-        elif re.search(pattern, name):
-            x = tilefish.quantize_nvfp4(weight)
-            stored |= {name: x.data, f"{name}_scale": x.scales.view(E4M3)}
-            stored[f"{name}_scale_2"] = x.global_scale[0]
-            decoded[name] = ref.decode(x.data, x.scales, x.global_scale).float()
-    (folder / "model.safetensors").unlink()
-    save_file(stored, folder / "model.safetensors")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    return reloaded(model, decoded, folder / "decoded")
+    return wide
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
@@ -170,9 +141,7 @@ def test_block_sparse_beside_nvfp4_and_its_faults(tmp_path):
     with_sparse_layer(model, name)
     convert_mlps(model)
     model.save_pretrained(tmp_path)
-    got, want = load_model(tmp_path, progress=False).state_dict(), model.state_dict()
-    assert got.keys() == want.keys() and all(got[k].float().equal(want[k].float()) for k in got)
-    path = tmp_path / "model.safetensors"
+    assert_same_state(load_model(tmp_path, progress=False), model)
     for part, change, message in [
         ("col_indices", lambda x: x + 4, "col_indices"),
         ("row_offsets", lambda x: x[1:], "row_offsets"),
@@ -180,10 +149,9 @@ def test_block_sparse_beside_nvfp4_and_its_faults(tmp_path):
         ("row_offsets", None, "row_offsets is missing"),
         ("values", lambda x: x.flatten(1), "block is"),
     ]:
-        tensors = {key: x.clone() for key, x in want.items()}
+        tensors = model.state_dict()
         x = tensors.pop(key := f"{name}.weight_{part}")
-        path.unlink()
-        save_file(tensors | ({key: change(x)} if change else {}), path)
+        write(tmp_path, tensors | ({key: change(x)} if change else {}))
         with pytest.raises(ValueError, match=f"(?s){name}.*{message}"):
             load_model(tmp_path, progress=False)
 
@@ -194,15 +162,14 @@ def test_block_sparse_beside_nvfp4_and_its_faults(tmp_path):
         ("model.norm.weight", None, "is missing"),
         ("model.norm.weight", lambda x: x[1:], r"holds \[63\] values"),
         ("model.norm.weight", lambda x: x * ref.NAN, "is NaN"),
-        (f"{FP8_LAYER}.weight_scale", None, "is missing"),
+        ("lm_head.weight", lambda x: x.to(torch.float8_e4m3fn), "is FP8"),
     ],
 )
 def test_bad_tensors_are_refused_by_name(tmp_path, name, change, message):
     export(small_model("llama"), tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
+    tensors = read(tmp_path)
     tensor = tensors.pop(name)
-    (tmp_path / "model.safetensors").unlink()
-    save_file(tensors | ({name: change(tensor)} if change else {}), tmp_path / "model.safetensors")
+    write(tmp_path, tensors | ({name: change(tensor)} if change else {}))
     with pytest.raises(ValueError, match=f"{name} {message}"):
         load_model(tmp_path, progress=False)
 
@@ -220,17 +187,18 @@ def test_a_configuration_that_does_not_fit(tmp_path):
 
 
 def test_modelopt_sample(samples, tmp_path):
-    path = shutil.copy(samples / "nvfp4/modelopt_w4a16_nvfp4_v1.safetensors", tmp_path)
+    shutil.copy(samples / "nvfp4/modelopt_w4a16_nvfp4_v1.safetensors", tmp_path)
     sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "head_dim"), 16)
     sizes |= {key: 1 for key in SIZES if key.startswith("num_")}
-    model, stored = small_model("llama", **sizes), load_file(path)
+    model, stored = small_model("llama", **sizes), read(tmp_path)
     decoded = {name: x.float() for name, x in stored.items() if name.endswith("weight")}
     for name in decoded:
         if f"{name}_scale" in stored:
             scales = stored[f"{name}_scale"].view(torch.uint8)
             decoded[name] = ref.decode(stored[name], scales, stored[f"{name}_scale_2"]).float()
     model.config.save_pretrained(tmp_path)
-    check(load_model(tmp_path, progress=False), reloaded(model, decoded, tmp_path / "decoded"))
+    wide = dense_model(type(model), model.config, decoded, tmp_path / "decoded")
+    check(load_model(tmp_path, progress=False), wide)
 
 
 def test_folder_written_by_compressed_tensors(tmp_path):
