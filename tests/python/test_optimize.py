@@ -7,8 +7,16 @@ import pytest
 import torch
 
 from checkpoints import assert_same_state, load
-from models import SIZES, assert_logits, eager_copy, small_model, transformers
-from test_transformers import batch, check_generate, check_prefill
+from models import (
+    SIZES,
+    assert_logits,
+    batch,
+    check_generate,
+    check_prefill,
+    eager_copy,
+    small_model,
+    transformers,
+)
 from tilefish.nn import QuantizedLinear
 
 adapter = pytest.importorskip("tilefish.transformers")

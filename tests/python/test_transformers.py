@@ -4,35 +4,18 @@ import pytest
 import torch
 
 import reference as ref
-from models import assert_logits, eager_copy, small_model, transformers
+from models import (
+    assert_logits,
+    batch,
+    check_generate,
+    check_prefill,
+    eager_copy,
+    small_model,
+    transformers,
+)
 
 attention_forward = pytest.importorskip("tilefish.transformers").attention_forward
 pytestmark = pytest.mark.unpoisoned
-
-
-def batch(side, tokens=11):
-    ids, mask = torch.randint(1, 96, (3, tokens)), torch.ones(3, tokens, dtype=torch.long)
-    for row, padding in ((1, 2), (2, tokens - 1)) if side else ():
-        mask[row, slice(padding) if side == "left" else slice(-padding, None)] = 0
-    return ids * mask, mask
-
-
-def check_prefill(model, wide, ids, mask, tolerance=0.02):
-    got = model(ids.to(model.device), attention_mask=mask.to(model.device)).logits.cpu()
-    assert_logits(got[mask == 1], wide(ids, attention_mask=mask).logits[mask == 1], tolerance)
-
-
-def check_generate(model, wide, ids, mask, cache, steps=4, tolerance=0.02, **options):
-    """Each step's logits against one uncached pass over the tokens that were chosen."""
-    result = model.generate(
-        ids.to(model.device), attention_mask=mask.to(model.device), max_new_tokens=steps,
-        do_sample=False, cache_implementation=cache, output_logits=True,
-        return_dict_in_generate=True, pad_token_id=0, **{"disable_compile": True} | options,
-    )  # fmt: skip
-    mask = torch.nn.functional.pad(mask, (0, steps - 1), value=1)
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    want = wide(result.sequences[:, :-1].cpu(), attention_mask=mask, position_ids=positions).logits
-    assert_logits(torch.stack(result.logits, 1), want[:, -steps:], tolerance)
 
 
 @pytest.fixture(params=["llama", "mistral", "gemma2", "gpt_oss"])
