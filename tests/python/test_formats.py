@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ from reference import INF, NAN, SCHEMES, randn, random_bytes, random_plain, valu
 from tilefish import INT4, MXFP4, NVFP4, Quantized, quantize
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+LAYOUTS = [*product(SCHEMES, ["plain", "prepacked"]), ("nvfp4", "blocked")]
+
+
+def laid_out(x, layout):
+    return x.prepack() if layout == "prepacked" else x.unpack(layout)
 
 
 def same_parts(x, y):
@@ -30,14 +36,17 @@ def test_a_prepack_loses_nothing(device, scheme, shape):
             assert matrix.dequantize(dtype).equal(values_of(x).to(dtype))
 
 
-@pytest.mark.parametrize("prepack", [False, True])
-def test_store_and_reload_on_another_device(device, scheme, prepack, tmp_path):
-    plain = random_plain(scheme, "cpu", 2, 70, 160, global_scale=[0.5, 2.0])
-    x = plain.prepack() if prepack else plain
+@pytest.mark.parametrize("global_scale", [0.5, [0.5, 2.0]])
+@pytest.mark.parametrize("scheme, layout", LAYOUTS)
+def test_store_and_reload_on_another_device(device, scheme, layout, global_scale, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    plain = random_plain(scheme, "cpu", 2, 70, 160, global_scale=global_scale)
+    x = laid_out(plain, layout)
+    state = safetensors.load(safetensors.save(x.state_dict()))
     torch.save(x, tmp_path / "weights.pt")
     with torch.serialization.safe_globals([type(x)]):
         twins = [torch.load(tmp_path / "weights.pt", weights_only=True)]
-    twins += [kind.from_state_dict(x.state_dict()) for kind in (Quantized, type(x))]
+    twins += [kind.from_state_dict(state) for kind in (Quantized, type(x))]
     for twin in (*twins, pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
         assert repr(twin) == repr(x)
         assert twin.to(device).dequantize().double().cpu().equal(values_of(plain))
@@ -53,20 +62,24 @@ def test_the_state_of_another_format_is_refused():
         MXFP4.from_state_dict(state | {"layout": torch.tensor(2)})
 
 
-def test_section_and_stack(device, scheme):
+@pytest.mark.parametrize("scheme, layout", LAYOUTS)
+def test_section_and_stack(device, scheme, layout):
     a, b = (random_plain(scheme, device, 24, 288, global_scale=scale) for scale in (0.5, 2.0))
-    both = Quantized.stack([a.prepack(), b])
+    both = Quantized.stack([laid_out(a, layout), b])
     assert values_of(both).equal(torch.stack([values_of(a), values_of(b)]))
     count, size = a.scales.shape[-1], {"nvfp4": 16, "mxfp4": 32}.get(scheme) or a.group_size or 288
-    part = a.prepack().section(slice(3, 9), slice(count // 2, None))
+    part = laid_out(a, layout).section(slice(3, 9), slice(count // 2, None))
     assert values_of(part).equal(values_of(a)[3:9, count // 2 * size :])
     other = random_plain("mxfp4" if scheme == "nvfp4" else "nvfp4", device, 24, 288)
     with pytest.raises(ValueError, match="expected one format"):
         Quantized.stack([a, other])
+    with pytest.raises(ValueError, match="matrices has the shapes"):
+        type(a).stack([a, b.section(slice(8))])
 
 
-def test_a_section_of_every_other_block():
+def test_sections_of_inner_blocks_and_of_every_other():
     x = random_plain("mxfp4", "cpu", 4, 128)
+    assert values_of(x.section(blocks=slice(1, 3))).equal(values_of(x)[:, 32:96])
     want = values_of(x).view(4, 4, 32)[:, ::2].flatten(1)
     assert values_of(x.section(blocks=slice(None, None, 2))).equal(want)
     with pytest.raises(ValueError, match="the last is short"):

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import pickle
 from pathlib import Path
 
 import pytest
@@ -56,22 +55,6 @@ def test_prepack_takes_no_more_room():
     assert x.prepack().nbytes == x.nbytes == 256 * 512 * 9 // 16
 
 
-@pytest.mark.parametrize("global_scale", [0.5, [0.5, 2.0]])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_store_and_reload_on_another_device(device, layout, global_scale, tmp_path):
-    x, values = random_nvfp4("cpu", 2, 70, 48, global_scale=global_scale, layout=layout)
-    safetensors = pytest.importorskip("safetensors.torch")
-    path = tmp_path / "weights.safetensors"
-    safetensors.save_file(x.state_dict(), path)
-    loaded = NVFP4.from_state_dict(safetensors.load_file(path))
-    torch.save(x, tmp_path / "weights.pt")
-    with torch.serialization.safe_globals([NVFP4]):
-        unpickled = torch.load(tmp_path / "weights.pt", weights_only=True)
-    for twin in (loaded, unpickled, pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
-        assert twin.layout == x.layout
-        assert torch.equal(twin.to(device).dequantize().double().cpu(), values)
-
-
 def test_a_pickle_of_version_1_still_opens():
     """The file must never be made anew. It also pins the class's module and the state's keys."""
     with torch.serialization.safe_globals([NVFP4]):
@@ -80,18 +63,6 @@ def test_a_pickle_of_version_1_still_opens():
     assert stored.layout == "prepacked_v1" and float(stored.global_scale) == 0.5
     assert plain.data.flatten().tolist() == [37 * i % 256 for i in range(64)]
     assert plain.scales.view(torch.uint8).tolist() == [[52, 53], [54, 55], [56, 57], [58, 59]]
-
-
-@pytest.mark.parametrize("layout", ["plain", "blocked", "prepacked"])
-def test_section_and_stack(device, layout):
-    (a, first), (b, second) = (
-        random_nvfp4(device, 24, 64, global_scale=scale, layout=layout) for scale in (0.5, 2.0)
-    )
-    both = NVFP4.stack([a, b])
-    assert torch.equal(both.dequantize().double(), torch.stack([first, second]))
-    assert torch.equal(a.section(slice(3, 9), slice(1, 3)).dequantize().double(), first[3:9, 16:48])
-    with pytest.raises(ValueError, match="matrices has the shapes"):
-        NVFP4.stack([a, b.section(slice(8))])
 
 
 def test_a_parameter_as_global_scale_is_copied_by_value():
