@@ -41,6 +41,7 @@ CHANGES = {
     "granitemoehybrid": {"layer_types": ["attention"] * 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "qwen3_moe": {"num_experts": 4},  # it states them under another name
 }
 TOKENS = 12
 
