@@ -2,6 +2,7 @@
 
 import copy
 import io
+from types import MethodType
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from models import (
     small_model,
     transformers,
 )
-from tilefish.nn import QuantizedLinear
+from tilefish.nn import Experts, GatedMLP, QuantizedLinear, convert_mlps
 
 adapter = pytest.importorskip("tilefish.transformers")
 optimize = adapter.optimize
@@ -218,6 +219,24 @@ def test_later_changes_to_a_layer_count(name, change):
     check_generate(model, wide, *batch("left"), "static")
     with pytest.warns(UserWarning, match=r"layers\.0: left alone, since it was changed"):
         assert list(optimize(model)) == ["model.layers.1"]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_kernels_from_the_hub_are_no_obstacle(family):
+    """from_pretrained gives them to a GPU model's norms and activations. The probes are fp32."""
+
+    def forward(module, x):
+        assert x.dtype != torch.float32, "this kernel runs only on the model's device"
+        return type(module).forward(module, x)
+
+    model = pair(family)[0]
+    swapped = [x for name, x in model.named_modules() if name.endswith(("norm", "act_fn"))]
+    for module in swapped:
+        module.forward, module._kernel_repo = MethodType(forward, module), "a repository"
+    assert len(convert_mlps(model)) == 2
+    assert sum(isinstance(x, GatedMLP | Experts) for x in model.modules()) == 2
+    assert list(optimize(model).values()) == [ALL, ALL]
+    assert all(module.forward.__func__ is forward for module in swapped)
 
 
 def test_a_layer_with_pruned_heads():

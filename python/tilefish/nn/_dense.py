@@ -4,7 +4,8 @@ Models name the same parts alike but differ in small ways, such as a clamp or an
 function is recognised by what it computes on a few values, and never by its name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -71,6 +72,18 @@ def _probe() -> Tensor:
     return torch.linspace(-6, 6, 64, dtype=torch.float32, device="cpu").sinh()
 
 
+@contextmanager
+def _on_cpu(module: nn.Module) -> Iterator[None]:
+    """Sets aside the kernels that transformers takes from the hub, which run only on a GPU."""
+    swapped = [x for x in module.modules() if {"forward", "_kernel_repo"} <= vars(x).keys()]
+    forwards = [vars(x).pop("forward") for x in swapped]
+    try:
+        yield
+    finally:
+        for x, forward in zip(swapped, forwards, strict=True):
+            x.forward = forward
+
+
 def _agree(got: Tensor, want: Tensor) -> bool:
     return got.shape == want.shape and torch.allclose(got, want, rtol=1e-5, atol=1e-5)
 
@@ -80,7 +93,8 @@ def activation_of(module: nn.Module) -> Activation | None:
     function = getattr(module, "act_fn", None)
     if not callable(function) or (isinstance(function, nn.Module) and function.state_dict()):
         return None
-    got = function(_probe())
+    with _on_cpu(module):
+        got = function(_probe())
     return next((name for name, f in _ACTIVATIONS.items() if _agree(got, f(_probe()))), None)
 
 
@@ -165,7 +179,8 @@ def stacked_form(experts: nn.Module) -> StackedForm | None:
     count, (hidden, inner) = shapes["down_proj"][0], shapes["down_proj"][1:][::step]
     if shapes[first] != (count, *((1 + gated) * inner, hidden)[::step]):
         return None
-    activation = _gate_of(experts, gated, interleaved)
+    with _on_cpu(experts):
+        activation = _gate_of(experts, gated, interleaved)
     if activation is None or getattr(experts, "has_post_expert_norm", False):
         return None
     return StackedForm(count, hidden, inner, activation, gated, transposed, interleaved)

@@ -24,12 +24,14 @@ class Shape(NamedTuple):
 
 
 def _is_hooked(module: Any) -> bool:
+    """transformers' own hooks only collect outputs, and its kernels from the hub compute alike."""
+    if "forward" in module.__dict__ and "_kernel_repo" not in module.__dict__:
+        return True
     if not (module._forward_hooks or module._forward_pre_hooks):
-        return "forward" in module.__dict__
+        return False
     hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-    # transformers' own hooks only collect outputs.
     owners = [getattr(hook, "__module__", None) or "" for hook in hooks]
-    return "forward" in module.__dict__ or not all(x.startswith("transformers.") for x in owners)
+    return not all(x.startswith("transformers.") for x in owners)
 
 
 def kinds(layer: Any) -> tuple[type, ...] | None:
