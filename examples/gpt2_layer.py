@@ -55,11 +55,10 @@ def run_attention(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 def run_dual_gemm(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     x = tensors["mlp_input"]
-    gate, up = (tilefish.quantize_nvfp4(half) for half in tensors["c_fc"].chunk(2))
+    gate, up = (tilefish.quantize(half, "nvfp4") for half in tensors["c_fc"].chunk(2))
     gated, linear = (x.double() @ w.dequantize().double().T for w in (gate, up))
-    return tilefish.nvfp4_dual_gemm(x, gate.prepack(), up.prepack()), functional.silu(
-        gated
-    ) * linear
+    out = tilefish.gemm(x, gate.prepack(), b2=up.prepack())
+    return out, functional.silu(gated) * linear
 
 
 def run_block_sparse(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
