@@ -51,8 +51,8 @@ def _section(path: Path, settings: dict[str, Any], key: str) -> dict[str, Any]:
 def _check_settings(path: Path, settings: dict[str, Any]) -> None:
     try:
         dialects_of(settings, among=(MODELOPT, COMPRESSED_NVFP4))
-    except NotImplementedError as error:
-        raise NotImplementedError(f"{path}: {error}") from None
+    except (NotImplementedError, ValueError) as error:
+        raise type(error)(f"{path}: {error}") from None
 
 
 def _check_scheme(folder: Path) -> None:
@@ -200,10 +200,10 @@ class Checkpoint:
     def dense(self, name: str) -> Tensor:
         """A tensor that is not NVFP4. An FP8 weight is decoded, whatever its scales' layout."""
         x = self._tensor(name)
+        scale = f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale"
         if x.dtype == torch.float8_e4m3fn:
-            scale = f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale"
             x = decode_fp8(x, self._tensor(scale), scale)
-        elif f"{name}_scale" in self:
+        elif scale in self:
             raise NotImplementedError(f"{name} is quantised as {x.dtype}; expected NVFP4 or FP8")
         if x.isnan().any():
             raise ValueError(f"{name} is NaN at {x.isnan().nonzero()[0].tolist()}")

@@ -34,6 +34,7 @@ __all__ = [
 
 GROUP_SIZES = (32, 64, 128)
 _E4M3 = torch.float8_e4m3fn
+_INDICES = (torch.int32, torch.int64)
 _IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of eight columns
 
@@ -73,7 +74,9 @@ class Dialect:
         parts: how the names of a layer's tensors end; codes come first, then scales.
         types: the types of the codes and of the scales, which tell like-named dialects apart.
         optional: further tensors that a layer may have.
-        group_size: for INT4, the config's. Without it, groups must divide K evenly.
+        needed: those of them that the config says every layer has.
+        group_sizes: for INT4, those that the config allows, with None for a whole row. Without
+            any, groups must divide K evenly.
         symmetric: for GPTQ, the config's promise that every zero point is 8.
     """
 
@@ -85,8 +88,14 @@ class Dialect:
     types: tuple[tuple[torch.dtype, ...], tuple[torch.dtype, ...]]
     read: Callable[..., Quantized]
     optional: tuple[str, ...] = ()
-    group_size: int | None = None
+    needed: tuple[str, ...] = ()
+    group_sizes: tuple[int | None, ...] = ()
     symmetric: bool = False
+
+    @property
+    def group_size(self) -> int | None:
+        """The first that the config names."""
+        return next(iter(self.group_sizes), None)
 
     def names(self, prefix: str = "") -> tuple[str, ...]:
         """The tensors that a layer must have. `prefix` ends with a dot, but for stacked experts."""
@@ -103,7 +112,7 @@ class Dialect:
         A missing, misshapen or NaN tensor raises ValueError, and what Tilefish cannot compute
         NotImplementedError; both name the tensor.
         """
-        for name in self.names(prefix):
+        for name in (prefix + part for part in self.parts + self.needed):
             if name not in tensors:
                 raise ValueError(f"{name} is missing")
         names = (prefix + part for part in self.parts + self.optional)
@@ -111,11 +120,13 @@ class Dialect:
         for part, types in zip(parts, self.types, strict=False):
             if part is not None:
                 part.typed(*types)
+                if part.x.dim() < 2:
+                    raise part.misshapen("at least two dimensions")
         return self.read(self, *parts)
 
 
 def _check_blocks(data: _Part, scales: _Part, block: int) -> None:
-    if data.x.dim() < 2 or 2 * data.x.shape[-1] % block:
+    if 2 * data.x.shape[-1] % block:
         raise data.misshapen(f"[..., rows, K/2], with K a multiple of {block}")
     expected = [*data.x.shape[:-1], 2 * data.x.shape[-1] // block]
     if list(scales.x.shape) != expected:
@@ -180,16 +191,25 @@ def _zero_points(stored: _Part, scales: _Part, order: Sequence[int] = _IN_ORDER)
 
 def _group_size(dialect: Dialect, data: Tensor, scales: _Part) -> int | None:
     k = 2 * data.shape[-1]
-    if data.dim() < 2 or scales.x.shape[:-1] != data.shape[:-1] or not scales.x.shape[-1]:
+    if scales.x.shape[:-1] != data.shape[:-1] or not scales.x.shape[-1]:
         raise scales.misshapen(f"{list(data.shape[:-1])} and then the groups along K = {k}")
+    if not k:
+        raise scales.misshapen("no groups, since the codes are empty")
     if k % 16:
         raise NotImplementedError(f"{scales.name} is for K = {k}; expected a multiple of 16")
     scales.refuse("not finite", ~scales.x.isfinite())
     groups = scales.x.shape[-1]
+    counts = {-(-k // size) if size else 1: size for size in dialect.group_sizes}
+    if counts and groups not in counts:
+        expected = " or ".join(map(str, counts))
+        raise ValueError(
+            f"{scales.name} has {groups} groups along K = {k}; expected {expected}, by the "
+            "config's group_size"
+        )
     if groups == 1:
         return None
-    if dialect.group_size and -(-k // dialect.group_size) == groups:
-        return dialect.group_size
+    if counts:
+        return counts[groups]
     if k / groups not in GROUP_SIZES:
         raise NotImplementedError(
             f"{scales.name} has {groups} groups along K = {k}; expected one, or groups of 32, 64 "
@@ -204,10 +224,20 @@ def _check_group_index(index: _Part | None, data: Tensor, group_size: int | None
     k = 2 * data.shape[-1]
     if index.x.shape[-1:] != (k,):
         raise index.misshapen(f"K = {k} values, as 4-bit codes give")
-    if (index.x != torch.arange(k, device=index.x.device) // (group_size or k)).any():
+    if (
+        index.typed(*_INDICES) != torch.arange(k, device=index.x.device) // (group_size or k)
+    ).any():
         raise NotImplementedError(
             f"{index.name} reorders the columns (activation order); expected groups in order"
         )
+
+
+def _check_stated_shape(shape: _Part | None, data: Tensor) -> None:
+    if shape is None:
+        return
+    held = [data.shape[-2], 2 * data.shape[-1]]
+    if shape.x.shape[-1:] != (2,) or any(x != held for x in shape.x.reshape(-1, 2).tolist()):
+        raise ValueError(f"{shape.name} is {shape.x.tolist()}; expected {held}, of 4-bit codes")
 
 
 def _read_compressed_int4(
@@ -216,9 +246,7 @@ def _read_compressed_int4(
 ) -> INT4:  # fmt: skip
     data = _word_bytes(words.x)
     size = _group_size(dialect, data, scales)
-    held = [data.shape[-2], 2 * data.shape[-1]]
-    if shape is not None and any(x != held for x in shape.x.reshape(-1, 2).tolist()):
-        raise ValueError(f"{shape.name} is {shape.x.tolist()}; expected {held}, of 4-bit codes")
+    _check_stated_shape(shape, data)
     _check_group_index(index, data, size)
     points = None if zeros is None else _zero_points(zeros, scales)
     return INT4(data, scales.x.contiguous(), zeros=points, group_size=size)
@@ -244,7 +272,7 @@ def _read_gptq(
 
 
 def _read_awq(dialect: Dialect, words: _Part, scales: _Part, zeros: _Part) -> INT4:
-    if words.x.dim() < 2 or words.x.shape[-2] % 2:
+    if words.x.shape[-2] % 2:
         raise words.misshapen("[..., K, rows/8], with an even K")
     codes, scales = _nibbles(words.x, _AWQ_ORDER), scales.transposed()
     data = (codes[..., ::2, :] | codes[..., 1::2, :] << 4).mT.contiguous()
@@ -306,9 +334,37 @@ def _named(key: str, scheme: object, among: Sequence[Dialect]) -> list[Dialect]:
     return [dialect for dialect in among if scheme in dialect.schemes]
 
 
-def _checked_group_size(size: object) -> int | None:
-    _expect("group_size", -1 if size is None else size, (*GROUP_SIZES, -1))
-    return size if isinstance(size, int) and size > 0 else None
+def _object(key: str, value: object) -> Mapping[str, Any]:
+    """A part of the config, which may be absent."""
+    if not isinstance(value, Mapping | None):
+        raise ValueError(f"{key} is {value!r}; expected a JSON object")
+    return value or {}
+
+
+def _flag(settings: Mapping[str, Any], key: str, default: bool) -> bool:
+    value = settings.get(key)
+    if value not in (None, False, True):
+        raise ValueError(f"{key} is {value!r}; expected true or false")
+    return default if value is None else bool(value)
+
+
+def _checked_group_size(size: Any) -> int | None:
+    _expect("group_size", size, (*GROUP_SIZES, -1))
+    return int(size) if size > 0 else None
+
+
+def _compressed_int4(dialect: Dialect, schemes: Sequence[Mapping[str, Any]]) -> Dialect:
+    """A layer may be in any of these groups' `weights`, so it needs only what all of them do."""
+    sizes = []
+    for weights in schemes:
+        strategy, size = weights.get("strategy", "group"), weights.get("group_size")
+        _expect("strategy", strategy, ("group", "channel"))
+        sizes.append(_checked_group_size(-1 if size is None and strategy == "channel" else size))
+    needed = {
+        "weight_zero_point": not any(_flag(x, "symmetric", True) for x in schemes),
+        "weight_g_idx": all(x.get("actorder") in ("group", "dynamic", True) for x in schemes),
+    }
+    return replace(dialect, group_sizes=tuple(sizes), needed=tuple(filter(needed.get, needed)))
 
 
 def _compressed_dialects(settings: Mapping[str, Any], among: Sequence[Dialect]) -> list[Dialect]:
@@ -316,19 +372,41 @@ def _compressed_dialects(settings: Mapping[str, Any], among: Sequence[Dialect]) 
     _expect("format", overall, (*(x for d in among for x in d.schemes), "mixed-precision"))
     if settings.get("transform_config"):
         raise NotImplementedError("transform_config is set; expected unrotated weights")
-    if not (groups := settings.get("config_groups")):
+    groups = _object("config_groups", settings.get("config_groups"))
+    # A group may be just a preset's name with a list of targets.
+    if not groups or any(isinstance(group, list) for group in groups.values()):
         return [d for d in among if overall in (*d.schemes, "mixed-precision")]
-    found = []
-    for group in groups.values():
-        weights = group.get("weights")
+    found: dict[Dialect, list[Mapping[str, Any]]] = {}
+    for name, group in groups.items():
+        weights = _object("weights", _object(f"config_groups[{name!r}]", group).get("weights"))
         if not weights or (weights.get("type"), weights.get("num_bits")) == ("float", 8):
             continue
         _expect("num_bits", weights.get("num_bits", 4), (4,))
-        found += _named("format", group.get("format") or overall, among)
-        if found[-1].format == "int4":
-            _expect("strategy", weights.get("strategy", "group"), ("group", "channel"))
-            _checked_group_size(weights.get("group_size"))
-    return found
+        for dialect in _named("format", group.get("format") or overall, among):
+            number = "int" if dialect.format == "int4" else "float"
+            _expect("type", weights.get("type", number), (number,))
+            found.setdefault(dialect, []).append(weights)
+    return [_compressed_int4(d, x) if d.format == "int4" else d for d, x in found.items()]
+
+
+def _gptq_or_awq(method: str, settings: Mapping[str, Any], among: Sequence[Dialect]) -> Dialect:
+    _expect("bits", settings.get("bits", settings.get("w_bit")), (4,))
+    size = settings.get("group_size", settings.get("q_group_size"))
+    sizes: tuple[int | None, ...] = () if size is None else (_checked_group_size(size),)
+    keys = ("checkpoint_format", "format") if method == "gptq" else ("version", "format")
+    stated = ((key, settings[key]) for key in keys if settings.get(key) is not None)
+    key, scheme = next(stated, (keys[0], "gptq" if method == "gptq" else "gemm"))
+    # transformers holds an enumeration here.
+    dialect = _named(key, str(getattr(scheme, "value", scheme)).lower(), among)[0]
+    if method == "awq":
+        return replace(dialect, group_sizes=sizes)
+    in_order = size == -1 or _flag(settings, "static_groups", False)
+    needed = ("g_idx",) if _flag(settings, "desc_act", False) and not in_order else ()
+    if sizes and settings.get("dynamic"):  # which gives some layers settings of their own
+        sizes += (*GROUP_SIZES, None)
+    return replace(
+        dialect, group_sizes=sizes, needed=needed, symmetric=_flag(settings, "sym", True)
+    )
 
 
 def dialects_of(
@@ -337,8 +415,10 @@ def dialects_of(
     """The dialects in which a checkpoint's 4-bit layers may be. Others may be 16-bit or FP8.
 
     `settings` is config.json's `quantization_config`, or hf_quant_config.json's `quantization`.
-    A scheme that is not `among` the dialects raises NotImplementedError, which names the key.
+    A scheme that is not `among` the dialects raises NotImplementedError, and a malformed setting
+    ValueError; both name the key.
     """
+    settings = _object("the quantisation config", settings)
     method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
     if method in ("modelopt_fp4", "modelopt_mixed"):  # vLLM's names, which some exports hold
         method = "modelopt"
@@ -349,17 +429,8 @@ def dialects_of(
     elif method == "compressed-tensors":
         found = _compressed_dialects(settings, found)
     elif method in ("gptq", "awq"):
-        _expect("bits", settings.get("bits", settings.get("w_bit")), (4,))
-        size = _checked_group_size(settings.get("group_size", settings.get("q_group_size")))
-        keys = ("checkpoint_format", "format") if method == "gptq" else ("version", "format")
-        key = next((key for key in keys if settings.get(key)), None)
-        if key is None:
-            found = _named(keys[0], "gptq" if method == "gptq" else "gemm", found)
-        else:  # transformers holds an enumeration here
-            found = _named(key, str(getattr(settings[key], "value", settings[key])).lower(), found)
-        symmetric = method == "gptq" and bool(settings.get("sym", True))
-        found = [replace(dialect, group_size=size, symmetric=symmetric) for dialect in found]
-    return tuple(dict.fromkeys(found))
+        found = [_gptq_or_awq(method, settings, found)]
+    return tuple(found)
 
 
 def _block_size(size: int, count: int) -> int | None:
@@ -374,6 +445,8 @@ def decode_fp8(weight: Tensor, scale: Tensor, name: str = "scale") -> Tensor:
     There is a scale for the tensor, for each matrix, for each row, or for each block. Scales in
     uint8 are powers of two, as in MXFP8.
     """
+    if weight.dim() < 2:
+        raise ValueError(f"{name} is for a shape {list(weight.shape)}; expected [..., rows, K]")
     stored, (*batch, rows, k) = _Part(name, scale), weight.shape
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
     stored.refuse("not finite", ~scale.isfinite())

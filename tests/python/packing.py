@@ -11,7 +11,8 @@ E2M1 = torch.cat([E2M1, -E2M1])
 
 def words(codes, dim, columns=range(8)):
     """Packs eight codes along `dim` into an int32. Nibble i holds `columns[i]`."""
-    eights = codes.long().movedim(dim, -1).unflatten(-1, (-1, 8))
+    last = codes.long().movedim(dim, -1)
+    eights = torch.nn.functional.pad(last, (0, -last.shape[-1] % 8)).unflatten(-1, (-1, 8))
     packed = sum(eights[..., column] << 4 * i for i, column in enumerate(columns))
     return packed.to(torch.int32).movedim(-1, dim).contiguous()
 
@@ -44,12 +45,13 @@ def _mxfp4(kind, codes, size):
     return {"weight_packed": data, "weight_scale": scales}, values
 
 
-def _int4(kind, codes, size, group, symmetric, dtype):
+def _int4(kind, codes, size, group, symmetric, dtype, extremes):
     k = codes.shape[-1]
     index = torch.arange(k) // (group or k)
     shape = (*codes.shape[:-1], int(index[-1]) + 1)
     scales = ((0.5 + torch.rand(shape)) * size / 5).to(dtype)
-    zeros = torch.full(shape, 8) if symmetric else torch.randint(6, 10, shape)
+    span = (int(kind == "gptq"), 16) if extremes else (6, 10)
+    zeros = torch.full(shape, 8) if symmetric else torch.randint(*span, shape)
     values = (codes - zeros[..., index]) * scales.double()[..., index]
     if kind == "compressed-int4":
         stored = {"weight_packed": words(codes, -1), "weight_scale": scales}
@@ -64,14 +66,21 @@ def _int4(kind, codes, size, group, symmetric, dtype):
     return stored | {"qzeros": words(zeros.mT - int(kind == "gptq"), -1)}, values
 
 
-def random_layer(kind, shape, size=1.0, group=32, symmetric=True, dtype=torch.float16):
-    """A layer's tensors by the ends of their names, and its values, which are about `size`."""
+def random_layer(
+    kind, shape, size=1.0, group=32, symmetric=True, dtype=torch.float16, extremes=False
+):
+    """A layer's tensors by the ends of their names, and its values, which are about `size`.
+
+    With `extremes`, INT4 takes every code and zero point, and so is not centred on 0.
+    """
     codes = torch.randint(0, 16, tuple(shape))
     if kind in ("modelopt", "modelopt-stacked", "compressed-nvfp4"):
         return _nvfp4(kind, codes, size)
     if kind in ("gpt-oss", "compressed-mxfp4"):
         return _mxfp4(kind, codes, size)
-    return _int4(kind, codes.clamp(min=1), size, group, symmetric, dtype)
+    return _int4(
+        kind, codes if extremes else codes.clamp(min=1), size, group, symmetric, dtype, extremes
+    )
 
 
 def settings(kind, group=32, symmetric=True):

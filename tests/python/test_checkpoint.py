@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+import packing
 import reference as ref
 import tilefish
 
@@ -148,6 +149,14 @@ def test_integers_that_are_no_weights_are_left_out(tmp_path):
     assert list(tilefish.load_nvfp4(tmp_path)) == list(values)
 
 
+@pytest.mark.parametrize("scale", ["weight_scale", "weight_scale_inv"])
+def test_a_scaled_weight_is_never_read_without_its_scale(tmp_path, scale):
+    other = {"e.weight": torch.ones(4, 4).to(torch.float8_e5m2), f"e.{scale}": torch.ones(1)}
+    write_sharded(checkpoint("modelopt")[0] | other, tmp_path)
+    with tilefish.Checkpoint(tmp_path) as held, pytest.raises(NotImplementedError, match="e5m2"):
+        held.dense("e.weight")
+
+
 def test_comfyui_metadata_is_refused(tmp_path):
     metadata = {"_quantization_metadata": '{"layers": {"mlp.up": {"format": "nvfp4"}}}'}
     save_file(checkpoint("modelopt")[0], tmp_path / "model.safetensors", metadata)
@@ -166,11 +175,15 @@ def test_each_shard_is_opened_once_and_closed(tmp_path, monkeypatch):
             shard.keys()
 
 
+BAD_GROUPS = packing.settings("compressed-nvfp4") | {"config_groups": 4}
+
+
 @pytest.mark.parametrize(
     "file, settings, message",
     [
         ("hf_quant_config.json", {"quantization": "NVFP4"}, "quantization is 'NVFP4'"),
         ("config.json", {"quantization_config": ["NVFP4"]}, "quantization_config is"),
+        ("config.json", {"quantization_config": BAD_GROUPS}, "config_groups is 4"),
         ("model.safetensors.index.json", {"weight_map": ["a"]}, "weight_map is"),
         ("model.safetensors.index.json", {"weight_map": {"a": None}}, "a is in None"),
     ],
