@@ -16,14 +16,15 @@ add_executable(fuzz_tuning_file tuning_file.c ${root}/src/core/tuning_file.c
 # As in the planning tests, a recorder of launches stands in for src/cuda.
 find_package(OpenMP REQUIRED COMPONENTS C)
 set(objects $<TARGET_OBJECTS:tilefish_objects>)
-foreach(name bsr_planner gemm_planner)
-  add_executable(fuzz_${name} ${name}.c input.c ${root}/tests/c/plan/recorder.c ${support}/arena.c
+add_library(planning OBJECT input.c planning.c tensors.c ${root}/tests/c/plan/recorder.c
+            ${support}/arena.c ${support}/calls.c ${support}/layers.c ${support}/matrices.c
+            ${support}/problems.c)
+foreach(name attention_planner bsr_planner gemm_planner layer_steps)
+  add_executable(fuzz_${name} ${name}.c
                  "$<FILTER:${objects},EXCLUDE,tilefish_objects.dir/(\\./)?src/cuda/>")
-  target_link_libraries(fuzz_${name} PRIVATE OpenMP::OpenMP_C m)
+  target_link_libraries(fuzz_${name} PRIVATE planning OpenMP::OpenMP_C m)
   add_dependencies(fuzz_${name} tilefish_objects)
 endforeach()
-target_sources(fuzz_gemm_planner PRIVATE ${support}/calls.c ${support}/layers.c
-                                         ${support}/matrices.c)
 
 foreach(name layouts fp8_cache)
   add_executable(fuzz_${name} ${name}.c input.c tensors.c)

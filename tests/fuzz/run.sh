@@ -6,7 +6,8 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 build=${1:?usage: run.sh BUILD SECONDS [TARGET...]} seconds=${2:?SECONDS is missing}
 targets=("${@:3}")
-((${#targets[@]})) || targets=(tuning_file bsr_planner gemm_planner layouts fp8_cache)
+((${#targets[@]})) ||
+    targets=(tuning_file attention_planner bsr_planner gemm_planner layer_steps layouts fp8_cache)
 
 cmake -S "$here" -B "$build" -DCMAKE_C_COMPILER="${CLANG:-clang}" -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_C_FLAGS_RELEASE=-O1 >/dev/null

@@ -15,7 +15,7 @@ call attention_call(tlf_dtype dtype, int64_t batch, int64_t queries, int64_t key
     return c;
 }
 
-static call merge_call(int parts, int64_t batch, int64_t queries, int64_t heads, int64_t dim) {
+call merge_call(int parts, int64_t batch, int64_t queries, int64_t heads, int64_t dim) {
     static tlf_tensor outs[TLF_MAX_MERGE_PARTS], lses[TLF_MAX_MERGE_PARTS];
     for (int i = 0; i < parts; i++) {
         outs[i] = TENSOR(TLF_F16, batch, queries, heads, dim);
@@ -30,7 +30,7 @@ static call merge_call(int parts, int64_t batch, int64_t queries, int64_t heads,
     return c;
 }
 
-static call norm_call(int64_t rows, int64_t width) {
+call norm_call(int64_t rows, int64_t width) {
     call c = blank_call(NORM);
     c.norm.x = TENSOR(TLF_F16, rows, width);
     c.norm.residual = padded(c.norm.x, 0);
@@ -41,7 +41,7 @@ static call norm_call(int64_t rows, int64_t width) {
     return c;
 }
 
-static call append_call(int64_t tokens, int64_t heads, int64_t dim) {
+call append_call(int64_t tokens, int64_t heads, int64_t dim) {
     call c = blank_call(APPEND);
     c.append.k = TENSOR(TLF_F16, tokens, heads, dim);
     c.append.v = padded(c.append.k, 0);
@@ -255,17 +255,21 @@ static void vary_heads(tlf_attention_args *a) {
         a->q = with_head(a->q, dtype, dim);
 }
 
+void vary_attention(tlf_attention_args *a) {
+    a->causal = ONE_IN(2);
+    a->top_left = ONE_IN(4);
+    if (ONE_IN(2))
+        add_options(a);
+    if (ONE_IN(2))
+        vary_heads(a);
+}
+
 call random_attention(tlf_dtype dtype) {
     int64_t batch = random_size(64), queries = random_size(1 << 14), keys = random_size(1 << 18);
     int64_t kv_heads = up_to(16), heads = kv_heads * ONE_OF(1, 1, 2, 4, 7, 8, 71);
     int64_t dim = ONE_IN(2) ? ONE_OF(64, 128, 256) : 8 * between(1, 32);
     call c = attention_call(dtype, batch, queries, keys, heads, kv_heads, dim);
-    c.attention.causal = ONE_IN(2);
-    c.attention.top_left = ONE_IN(4);
-    if (ONE_IN(2))
-        add_options(&c.attention);
-    if (ONE_IN(2))
-        vary_heads(&c.attention);
+    vary_attention(&c.attention);
     const tlf_tensor *q = &c.attention.q, *v = &c.attention.v;
     note("attention: batch %ld, %ld x %ld, heads %ld / %ld, dims %ld and %ld, types %d and %d",
          batch, queries, keys, heads, kv_heads, q->shape[q->ndim - 1], v->shape[v->ndim - 1],

@@ -6,6 +6,9 @@
 
 call attention_call(tlf_dtype dtype, int64_t batch, int64_t queries, int64_t keys, int64_t heads,
                     int64_t kv_heads, int64_t dim);
+call merge_call(int parts, int64_t batch, int64_t queries, int64_t heads, int64_t dim);
+call norm_call(int64_t rows, int64_t width);
+call append_call(int64_t tokens, int64_t heads, int64_t dim);
 
 /* With `batch` 0, the matrix has no L dimension. */
 tlf_nvfp4 nvfp4_matrix(tlf_nvfp4_layout layout, int64_t batch, int64_t rows, int64_t k);
@@ -22,6 +25,9 @@ call sample_call(entry entry);
 
 /* A row- or column-major matrix, now and then padded or off alignment. */
 tlf_tensor random_order(tlf_dtype dtype, int64_t rows, int64_t columns);
+
+/* Gives an attention_call() any options, types and head dims. */
+void vary_attention(tlf_attention_args *a);
 
 /* Any size and any options, so only for a GPU. Each names its shape with note(). */
 call random_attention(tlf_dtype dtype);
