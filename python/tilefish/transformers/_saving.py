@@ -201,9 +201,10 @@ class _Writer:
 def _dense_state(model: nn.Module, skipped: tuple[str, ...]) -> dict[str, Tensor]:
     """The state of all but the skipped modules, whose own would be a copy of their weights."""
     state: dict[str, Tensor] = {}
+    holders = {name[: dot.end()] for name in skipped for dot in re.finditer(r"^|\.", name)}
 
     def collect(module: nn.Module, prefix: str) -> None:
-        if not any(name.startswith(prefix) for name in skipped):
+        if prefix not in holders:
             module.state_dict(destination=state, prefix=prefix)
         elif prefix not in skipped:
             module._save_to_state_dict(state, prefix, False)
