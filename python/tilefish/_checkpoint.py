@@ -25,6 +25,7 @@ _PACKED_ENDINGS = ("_packed", "_blocks", "_global_scale", "_scale_2")
 _INTEGER_CODES = ("U8", "I8", "U16", "I16", "U32", "I32")
 # Activations and the KV cache stay in 16 bits, and have no use for their scales.
 _UNNEEDED_PARTS = ("input_scale", "input_global_scale", "k_scale", "v_scale")
+_MODELOPT_FILE = "hf_quant_config.json"
 _SPARSE_PART = ".weight_row_offsets"  # of a BlockSparseLinear
 
 
@@ -56,10 +57,8 @@ def _check_settings(path: Path, settings: dict[str, Any]) -> None:
 
 
 def _check_scheme(folder: Path) -> None:
-    path = folder / "hf_quant_config.json"
-    if settings := _read_json(path):
-        scheme = (_section(path, settings, "quantization") or settings).get("quant_algo")
-        _check_settings(path, {"quant_algo": scheme})
+    if settings := Checkpoint.modelopt_settings(folder):
+        _check_settings(folder / _MODELOPT_FILE, {"quant_algo": settings.get("quant_algo")})
     path = folder / "config.json"
     if settings := _section(path, _read_json(path), "quantization_config"):
         _check_settings(path, settings)
@@ -71,11 +70,7 @@ def _shards(path: Path) -> tuple[list[Path], dict[str, str]]:
         return [path], {}
     if not path.is_dir():
         raise FileNotFoundError(f"{path} does not exist; expected a safetensors file or a folder")
-    index_path = path / "model.safetensors.index.json"
-    index = _section(index_path, _read_json(index_path), "weight_map")
-    for name, file in index.items():
-        if not isinstance(file, str):
-            raise ValueError(f"{index_path}: {name} is in {file!r}; expected a file's name")
+    index = Checkpoint.read_index(path)
     files = sorted({path / name for name in index.values()} or path.glob("*.safetensors"))
     if not files:
         raise FileNotFoundError(f"{path} holds no .safetensors file")
@@ -114,6 +109,27 @@ class Checkpoint:
                 raise ValueError(f"{self.path} holds no NVFP4 layer")
             self._opened = opened.pop_all()
         self.layers = self._dialects.keys()
+
+    @staticmethod
+    def modelopt_settings(folder: Path) -> dict[str, Any] | None:
+        """Older ModelOpt exports describe themselves only in a file of their own."""
+        path = folder / _MODELOPT_FILE
+        if not (settings := _read_json(path)):
+            return None
+        return {
+            "quant_method": "modelopt",
+            **(_section(path, settings, "quantization") or settings),
+        }
+
+    @staticmethod
+    def read_index(folder: Path) -> dict[str, str]:
+        """The file that holds each tensor, if the folder has an index."""
+        path = folder / "model.safetensors.index.json"
+        index = _section(path, _read_json(path), "weight_map")
+        for name, file in index.items():
+            if not isinstance(file, str):
+                raise ValueError(f"{path}: {name} is in {file!r}; expected a file's name")
+        return index
 
     def __enter__(self) -> "Checkpoint":
         return self

@@ -195,6 +195,30 @@ def test_misshapen_settings_are_refused_by_name(tmp_path, file, settings, messag
         tilefish.load_nvfp4(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "file, settings, message",
+    [
+        ("hf_quant_config.json", {"quantization": 4}, "quantization is 4"),
+        ("config.json", {"quantization_config": BAD_GROUPS}, "config_groups is 4"),
+        ("model.safetensors.index.json", {"weight_map": {"a": []}}, r"a is in \[\]"),
+    ],
+)
+@pytest.mark.unpoisoned
+def test_a_model_with_misshapen_settings_is_refused_by_name(tmp_path, file, settings, message):
+    from checkpoints import export, load  # which skip without transformers
+    from models import small_model
+    from tilefish.transformers import load_model
+
+    with torch.no_grad():
+        export(small_model("llama", num_hidden_layers=1), tmp_path, "modelopt")
+    is_config = file == "config.json"
+    stated = json.loads((tmp_path / file).read_text()) if is_config else {}
+    (tmp_path / file).write_text(json.dumps(stated | settings))
+    (tmp_path / "model.safetensors").rename(tmp_path / "part.safetensors")
+    with pytest.raises(ValueError, match=message):
+        (load if is_config else load_model)(tmp_path)
+
+
 def test_bad_files(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
         tilefish.load_nvfp4(tmp_path / "nowhere")

@@ -19,6 +19,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from .. import Checkpoint
 from ._attention import NAME
 from ._config import TilefishConfig
 
@@ -51,9 +52,7 @@ def _standard_names(folder: Path) -> Iterator[Path]:
         for file, link in links.items():
             if (folder / file).exists():
                 Path(name, link).symlink_to((folder / file).absolute())
-        places = {shard: shard for shard in shards}
-        if (folder / index).is_file():
-            places = json.loads((folder / index).read_bytes())["weight_map"]
+        places = Checkpoint.read_index(folder) or {shard: shard for shard in shards}
         places = {tensor: links.get(shard, shard) for tensor, shard in places.items()}
         Path(name, index).write_text(json.dumps({"metadata": {}, "weight_map": places}))
         yield Path(name)

@@ -15,21 +15,13 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import logging
 
-from .. import dialects
+from .. import Checkpoint, dialects
 from ..nn import fuse_mlps
 from ._attention import NAME, PAGED_NAME
 from ._config import TilefishConfig
 from ._reading import Reading
 from ._rounding import Rounding
-from ._stored import (
-    FOUR_BITS,
-    is_ours,
-    modelopt_settings,
-    quantised_layers,
-    read_headers,
-    refuse_codes,
-    shadowed,
-)
+from ._stored import FOUR_BITS, is_ours, quantised_layers, read_headers, refuse_codes, shadowed
 
 _logger = logging.get_logger(f"transformers.{NAME}")
 
@@ -96,7 +88,7 @@ class Quantizer(HfQuantizer):
             headers |= read_headers(files[-1:])
         tensors = {name: x for header in headers.values() for name, x in header.items()}
         folder = Path(files[0]).parent if files else None
-        own_file = modelopt_settings(folder) if folder else None
+        own_file = Checkpoint.modelopt_settings(folder) if folder else None
         if own_file:
             dialects.dialects_of(own_file)
         layers = list(quantised_layers(tensors, self.settings or own_file))
@@ -184,8 +176,10 @@ def _stored_settings(config: Any) -> dict[str, Any] | None:
 
 
 def _reorders_columns(settings: dict[str, Any]) -> bool:
-    groups = (settings.get("config_groups") or {}).values()
-    orders = [(group.get("weights") or {}).get("actorder") for group in groups]
+    """For settings that `dialects_of` has accepted."""
+    is_compressed = settings["quant_method"] == "compressed-tensors"
+    groups = ((is_compressed and settings.get("config_groups")) or {}).values()
+    orders = [(x.get("weights") or {}).get("actorder") for x in groups if isinstance(x, dict)]
     grouped = settings.get("group_size") != -1 and not settings.get("static_groups")
     return bool(settings.get("desc_act") and grouped) or any(x in ("group", True) for x in orders)
 
@@ -200,9 +194,10 @@ def _serves(config: Any, settings: dict[str, Any] | None) -> bool:
     if method not in {dialect.method for dialect in dialects.DIALECTS}:
         return method == NAME
     try:
+        found = dialects.dialects_of(settings)
         if _reorders_columns(settings):
             raise NotImplementedError("the columns are in activation order")
-        return bool(dialects.dialects_of(settings))
+        return bool(found)
     except NotImplementedError as reason:
         warnings.warn(f"transformers' own {method} layers are used, since {reason}", stacklevel=4)
         return False

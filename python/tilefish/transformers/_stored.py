@@ -1,6 +1,5 @@
 """Finding the quantised layers of a checkpoint, from its tensors' names and types alone."""
 
-import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from .. import Quantized, dialects
+from .. import Checkpoint, Quantized, dialects
 from ..dialects import Dialect
 
 # Their names and types say all that there is to know, so they need no config.
@@ -68,8 +67,7 @@ def shadowed(headers: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
     last = {name: file for file, tensors in headers.items() for name in tensors}
     if len(last) == sum(map(len, headers.values())):
         return {}
-    path = Path(next(iter(headers))).with_name("model.safetensors.index.json")
-    index = json.loads(path.read_bytes())["weight_map"] if path.is_file() else {}
+    index = Checkpoint.read_index(Path(next(iter(headers))).parent)
     meant = {}
     for file, tensors in headers.items():
         for name in (name for name in tensors if last[name] != file):
@@ -79,14 +77,6 @@ def shadowed(headers: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
                 with safe_open(file, "pt") as shard:
                     meant[name] = shard.get_tensor(name).clone()
     return meant
-
-
-def modelopt_settings(folder: Path) -> dict[str, Any] | None:
-    """Older ModelOpt exports describe themselves only in a file of their own."""
-    if not (path := folder / "hf_quant_config.json").is_file():
-        return None
-    settings = json.loads(path.read_bytes())
-    return {"quant_method": "modelopt", **settings.get("quantization", settings)}
 
 
 def is_ours(folder: Path) -> bool:
