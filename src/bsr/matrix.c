@@ -113,9 +113,22 @@ static tlf_status build_copy(const tlf_bsr_create_args *args, const tlf_call *ca
     return status;
 }
 
+/* No format stores fewer. Counting a format's own takes time and memory for each piece. */
+static int64_t fewest_pieces(const tlf_bsr_pattern *p) {
+    int64_t elements = 0;
+    for (int64_t row = 0; row < p->block_rows; row++)
+        for (int64_t i = p->starts[row]; i < p->starts[row + 1]; i++)
+            if (i == p->starts[row] || p->columns[i] != p->columns[i - 1])
+                elements += tlf_min(p->height, p->rows - row * p->height) *
+                            tlf_min(p->width, p->cols - p->columns[i] * p->width);
+    return elements / TLF_BSR_MAX_BAND_ROWS / TLF_BSR_SLICE;
+}
+
 static tlf_status build(const tlf_bsr_create_args *args, const tlf_call *call,
                         tlf_bsr_pattern *given, tlf_bsr *a) {
     TLF_TRY(tlf_bsr_pattern_read(args, given));
+    TLF_TRY(
+        tlf_check_extent("the least number of stored pieces of 16 columns", fewest_pieces(given)));
     tlf_bsr_formats formats[2] = {{.own = tlf_bsr_plain_format(given)}};
     if (call->gpu)
         TLF_TRY(tlf_bsr_choose_formats(given, call->gpu, call->choice, args, formats));

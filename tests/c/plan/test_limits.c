@@ -172,6 +172,7 @@ TEST(block_sparse) {
     LIMIT(MOST / 32, 1, "tiles in out", c = sparse_of(1 << 16, 16, 1 << 16, 16),
           c.exec.variant = "sm80_h16_n128", c = times_dense(c, n));
     check_side(HERE, sparse_of(MOST + 1, 16, MOST, 16), true, "rows is 1073741825");
+    check_side(HERE, sparse_of(1 << 22, 1 << 21, 1 << 22, 1 << 21), true, "stored pieces");
     FAILS(plan_product(1 << 23, 16), TLF_UNSUPPORTED, "tiles in out");
     FAILS(plan_product(1 << 21, 1 << 10), TLF_UNSUPPORTED, "block products");
 }
