@@ -198,10 +198,15 @@ class _Writer:
         return common | {"format": format, "quantization_status": "compressed"}
 
 
-def _dense_state(model: nn.Module, skipped: tuple[str, ...]) -> dict[str, Tensor]:
+def _prefixes(name: str) -> set[str]:
+    """Those of every module that holds this name, from the model's own empty one."""
+    return {name[: dot.end()] for dot in re.finditer(r"^|\.", name)}
+
+
+def _dense_state(model: nn.Module, skipped: set[str]) -> dict[str, Tensor]:
     """The state of all but the skipped modules, whose own would be a copy of their weights."""
     state: dict[str, Tensor] = {}
-    holders = {name[: dot.end()] for name in skipped for dot in re.finditer(r"^|\.", name)}
+    holders = {prefix for name in skipped for prefix in _prefixes(name)}
 
     def collect(module: nn.Module, prefix: str) -> None:
         if prefix not in holders:
@@ -224,11 +229,11 @@ def _checkpoint_of(model: Any, given: Any) -> tuple[dict[str, Tensor], dict[str,
             writer.experts(name, module, words)
         else:
             writer.layer(name, module.matrix, writer.parts(name, module))
-    skipped = tuple(f"{name}." for name in writer.modules)
+    skipped = {f"{name}." for name in writer.modules}
     if given is None:
         state = _dense_state(model, skipped)
     else:
-        state = {name: x for name, x in given.items() if not name.startswith(skipped)}
+        state = {name: x for name, x in given.items() if skipped.isdisjoint(_prefixes(name))}
     dense = {name.rpartition(".")[0] for name, x in state.items() if x.dim() > 1}
     for name in [name for name in dense if f"{name}.weight" not in state]:
         if state.get(f"{name}.down_proj", torch.empty(0)).dim() == 3:  # engines ask for its layers
