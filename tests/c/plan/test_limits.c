@@ -103,6 +103,7 @@ TEST(attention) {
 
 TEST(gemm) {
     LIMIT(MOST, 1, "out's M is 1073741825", c = gemm_of(n, 1, 16, 0));
+    LIMIT(MOST, 1, "M is 1073741825", c = gemm_of(n, 1, 16, 2));
     LIMIT(MOST, 1, "b has 1073741825 rows", c = gemm_of(1, MOST, 16, 0),
           edited(&c.matrix_gemm.b)->rows = n);
     LIMIT(MOST, 16, "K = 1073741840", c = gemm_of(1, 1, MOST, 0), edited(&c.matrix_gemm.b)->k = n);
