@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .models import MODELS
+from .models import MODELS, cases
 from .worker import KERNELS, Engine
 
 NAMES = [f"{weights}-{kernels}" for weights in ("bf16", "fp8", "nvfp4") for kernels in KERNELS]
@@ -30,6 +30,11 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
         help=f"bf16, fp8 or nvfp4, then one of {', '.join(KERNELS)}")
     add("--output", type=Path, required=True, help="a new JSON file")
     add("--model", choices=MODELS, default="llama-3-8b")
+    add("--cases", nargs="+", metavar="CASE", help="1x128, 16x512, 64x256, chat (default: all)")
+    add("--cold", action="store_true",
+        help="start with no compiled code, and keep the time to the first token")
+    add("--commit", default=os.environ.get("TILEFISH_COMMIT"),
+        help="the commit to record (default: $TILEFISH_COMMIT)")
     add("--defaults", action="store_true",
         help="keep vLLM's own compiler, graphs, page size and batch limits")
     add("--options", type=json.loads, default={}, metavar="JSON",
@@ -38,6 +43,10 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
         help="runs of which the fastest counts (default: 2)")
     # fmt: on
     arguments = parser.parse_args(words)
+    known = list(cases(arguments.model))
+    arguments.cases = arguments.cases or known
+    if unknown := set(arguments.cases) - set(known):
+        parser.error(f"unknown case {min(unknown)}; expected any of {', '.join(known)}")
     if len(set(arguments.engines)) < len(arguments.engines):
         parser.error("an engine is named twice")
     if arguments.output.exists() or not arguments.output.parent.is_dir():
@@ -101,7 +110,9 @@ def report(results: dict[str, dict[str, Any]]) -> None:
         if "error" in result:
             print(f"{name} failed:\n{result['error']}")
             continue
-        print(f"{name}: first token at {result['first_token_s']:.1f} s;", *result["kernels"])
+        print(f"{name}:", *result["kernels"])
+        if "first_token_s" in result:
+            print(f"  first token after {result['first_token_s']} s")
         compared = result is not first and "error" not in first
         if compared and name.split("-")[0] == first_name.split("-")[0]:
             gap = result["largest_gap"] = largest_gap(result["answers"], first["answers"])
@@ -122,8 +133,10 @@ def main(words: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         results = run(arguments, Path(scratch))
     report(results)
+    record = {"format": 1, "model": arguments.model, "commit": arguments.commit}
+    record |= {"defaults": arguments.defaults, "engines": results}
     with open(arguments.output, "x") as file:
-        json.dump({"format": 1, "model": arguments.model, "engines": results}, file, indent=1)
+        print(json.dumps(record), file=file)
     return int(any("error" in result for result in results.values()))
 
 

@@ -27,6 +27,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "tiny": _LLAMA | _TINY,
     "tiny-moe": _QWEN | _TINY | {"moe_intermediate_size": 32, "num_experts": 8},
 }
+CACHED_TOKENS = 61440
 
 
 def config(model: str, weights: str) -> dict[str, Any]:
@@ -41,6 +42,14 @@ def config(model: str, weights: str) -> dict[str, Any]:
         return sizes
     key = "ignore" if weights == "nvfp4" else "ignored_layers"
     return sizes | {"quantization_config": schemes[weights] | {key: dense}}
+
+
+def cache_bytes(model: str, element_bytes: int) -> int:
+    """Room for all of the chat's requests at once."""
+    sizes = MODELS[model]
+    heads = sizes["num_hidden_layers"] * sizes["num_key_value_heads"]
+    dim = sizes.get("head_dim", sizes["hidden_size"] // sizes["num_attention_heads"])
+    return int(CACHED_TOKENS * 2 * heads * dim * element_bytes)
 
 
 def cases(model: str) -> dict[str, tuple[list[int], int]]:

@@ -24,13 +24,17 @@ _PRIVATE = {
     "VLLM_LOOPBACK_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }  # fmt: skip
+# Where compiled code is kept between runs.
+_CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HUMMING_CACHE_DIR")
 
 
 def engine_options(kernels: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    is_fp8 = arguments.options.get("kv_cache_dtype", "").startswith("fp8")
     options: dict[str, Any] = {
         "load_format": "seeded", "skip_tokenizer_init": True, "dtype": "bfloat16",
         "max_model_len": 32768, "enable_prefix_caching": False, "kernel_config": {},
-        "kv_cache_memory_bytes": 15 << 29, "gpu_memory_utilization": 0.05,
+        "kv_cache_memory_bytes": models.cache_bytes(arguments.model, 1 if is_fp8 else 2),
+        "gpu_memory_utilization": 0.05,
     }  # fmt: skip
     if not arguments.defaults:
         graphs = {"cudagraph_capture_sizes": [1, 4, 8, 16, 32, 64]}
@@ -51,7 +55,8 @@ class Engine:
         parts, precision = KERNELS[kernels]
         os.environ |= _PRIVATE | {"TILEFISH_VLLM": parts, "TILEFISH_VLLM_PRECISION": precision}
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-        os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
+        if arguments.cold:
+            os.environ |= {cache: str(folder / cache) for cache in _CACHES}
         import torch
         import vllm
         from vllm.model_executor.model_loader import dummy_loader, register_model_loader
@@ -67,12 +72,15 @@ class Engine:
 
             vllm.ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
         (folder / "config.json").write_text(json.dumps(models.config(arguments.model, weights)))
-        options, self.cases = engine_options(kernels, arguments), models.cases(arguments.model)
+        options, cases = engine_options(kernels, arguments), models.cases(arguments.model)
+        self.cases = {case: cases[case] for case in arguments.cases}
+        self.longest = max(max(lengths) for lengths, _ in cases.values())
         self.result: dict[str, Any] = {"options": json.loads(json.dumps(options))}
         self.llm = vllm.LLM(str(folder), **options)
         self.generate([5], 1)
+        if arguments.cold:
+            self.result["first_token_s"] = round(time.perf_counter() - began, 1)
         self.result |= {
-            "first_token_s": time.perf_counter() - began,
             "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
             "versions": {x.__name__: str(x.__version__) for x in (tilefish, torch, vllm)},
             "kernels": self.llm.apply_model(_kernels)[0],
@@ -92,12 +100,11 @@ class Engine:
 
     def warm_up(self) -> None:
         """Also keeps answers to compare. Six requests leave a graph of eight partly empty."""
-        longest = max(max(lengths) for lengths, _ in self.cases.values())
-        lengths = [n for n in (5, 17, 100, 300, 1000, 2049) if n <= longest]
-        _, answers = self.generate(lengths, min(8, longest // 2), logprobs=5)
+        lengths = [n for n in (5, 17, 100, 300, 1000, 2049) if n <= self.longest]
+        _, answers = self.generate(lengths, min(8, self.longest // 2), logprobs=5)
         self.result["answers"] = [
             [
-                {"token": token, "logprobs": {str(t): x.logprob for t, x in step.items()}}
+                {"token": token, "logprobs": {t: round(x.logprob, 4) for t, x in step.items()}}
                 for token, step in zip(answer.token_ids, answer.logprobs, strict=True)
             ]
             for answer in answers
@@ -113,9 +120,9 @@ class Engine:
                 for tokens in (1, new + 1)
             )
             self.result["cases"][case] = {
-                "prefill_tokens_per_s": sum(lengths) / first,
-                "decode_tokens_per_s": len(lengths) * new / (whole - first),
-                "whole_s": whole,
+                "prefill_tokens_per_s": round(sum(lengths) / first, 1),
+                "decode_tokens_per_s": round(len(lengths) * new / (whole - first), 1),
+                "whole_s": round(whole, 4),
             }
 
 
