@@ -12,7 +12,7 @@ from pathlib import Path
 import machine_code
 from harness import record
 from harness.record import Record
-from render import generate, performance, perplexity, readme, tools
+from render import engine, generate, performance, perplexity, readme, tools
 from suites import SUITES
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
@@ -71,10 +71,15 @@ def main() -> int:
                 records.append(record.load(path))
         # First the GPU on which most suites ran.
         records.sort(key=lambda r: (r["backend"] == "cpu", -len(r["suites"]), r["device"]))
+        races = {}
+        for path in sorted(folder.glob("engine/*.json"), key=lambda path: path.stem):
+            races[path.stem] = engine.Race(path)
         pages = {
-            "README.md": readme.headlines(records),
+            "README.md": readme.headlines(records, races),
             "docs/performance.md": "\n\n".join([*performance.sections(records), *extras]),
         }
+        if races:
+            pages["docs/vllm.md"] = "\n\n".join(engine.sections(list(races.values())))
         scores = []
         for path in sorted(folder.glob("perplexity/*.json")):
             scores += list(perplexity.sections(path))
@@ -91,7 +96,7 @@ def main() -> int:
             if renew(path, rendered, not arguments.check):
                 stale.append(name)
         path = arguments.root / readme.CHART
-        if renew(path, readme.speed_chart(records), not arguments.check):
+        if renew(path, readme.speed_chart(records, races), not arguments.check):
             stale.append(readme.CHART)
         if arguments.library:
             path = arguments.library

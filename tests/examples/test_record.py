@@ -152,6 +152,27 @@ def test_report_shows_each_precision_against_its_own_peers(script, checkout):
     assert "in FP8 precision | 1 | 1.25x |" in (checkout / "README.md").read_text()
 
 
+def test_an_engine_is_set_against_the_faster_stock_one(script, checkout):
+    def engine(decode, whole):
+        case = {"decode_tokens_per_s": decode, "prefill_tokens_per_s": 10, "whole_s": whole}
+        return {"cases": {"chat": case}, "options": {}, "device": "Some GPU", "versions": {}}
+
+    engines = {"stock": engine(100, 3), "marlin": engine(120, 4), "tilefish8": engine(150, 2)}
+    race = {"format": 1, "model": "qwen3-30b-a3b", "commit": "abc", "defaults": False}
+    race["engines"] = {f"nvfp4-{kernels}": result for kernels, result in engines.items()}
+    (checkout / "bench/results/engine").mkdir()
+    (path := checkout / "bench/results/engine/qwen.json").write_text(json.dumps(race))
+    (page := checkout / "docs/vllm.md").write_text(f"{report.BEGIN}\n{report.END}\n")
+    assert script("bench/report.py", "--root", checkout).returncode == 0
+    assert "x FP8 | 150 (1.25x) | 10 (1.00x) | 2.00 s (1.50x) |" in page.read_text()
+    assert "| 1 | 1.50x |  | vLLM's own NVFP4 |" in (checkout / "README.md").read_text()
+
+    race["engines"]["nvfp4-stock"] = {"error": "out of memory"}
+    path.write_text(json.dumps(race))
+    done = script("bench/report.py", "--root", checkout)
+    assert done.returncode == 1 and "qwen.json: the engine nvfp4-stock failed" in done.stderr
+
+
 def test_only_a_suites_own_kernels_make_it_stale():
     def notices(**built):
         return list(report.notices([results(row("x"))], built))
