@@ -78,6 +78,12 @@ DEVICE void named_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// A barrier of the whole block, which each role may reach in a branch of its own. PTX asks of
+// named_sync() and __syncthreads() that all who wait do so at one place in the code.
+DEVICE void sync_roles(int threads) {
+    asm volatile("barrier.sync 0, %0;" ::"r"(threads) : "memory");
+}
+
 DEVICE void named_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
