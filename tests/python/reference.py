@@ -288,6 +288,7 @@ def moe(
     """The layer's result, and a bound for the roundings of both products and of the sum."""
     want = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     bound, eps = torch.zeros_like(want), 0.55 * torch.finfo(x.dtype).eps
+    bound += eps * torch.finfo(x.dtype).tiny  # a sum may be subnormal
     for e in range(len(up)):
         *token, slot = (ids == first_expert + e).nonzero(as_tuple=True)
         share, rows = weights[(*token, slot)].float()[:, None], x[tuple(token)]

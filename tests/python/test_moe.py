@@ -36,6 +36,13 @@ def test_every_format(device, dtype, scheme, tokens):
     assert_within(out, *ref.moe(*inputs, *values))
 
 
+def test_weights_so_small_that_the_sum_is_subnormal(device):
+    (weights, values), (x, ids, shares) = layer(device), routed(device, F16, 7)
+    out = moe(x, ids, 1e-6 * shares, *weights)
+    assert 0 < out.abs().max() < torch.finfo(F16).tiny
+    assert_within(out, *ref.moe(x, ids, 1e-6 * shares, *values))
+
+
 @pytest.mark.parametrize("tokens", [2, 90])
 @pytest.mark.parametrize("model", ["gemma", "gpt-oss", "nemotron", "llama 4", "shard"])
 def test_kinds_of_expert(device, model, tokens):
