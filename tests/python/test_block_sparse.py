@@ -158,6 +158,7 @@ def test_pytorchs_idle_cache_may_hold_the_device():
     torch.empty(torch.cuda.mem_get_info()[0] - dense.nbytes // 2, dtype=torch.uint8, device="cuda")
     assert torch.cuda.mem_get_info()[0] < dense.nbytes
     check_bsr(BlockSparse(dense, 128), dense)
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("shape", [(40, 24), (0, 24), (40, 0)])
