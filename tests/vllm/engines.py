@@ -10,7 +10,6 @@ import torch
 import transformers
 import vllm.model_executor.models.transformers
 import vllm.v1.engine.core
-import vllm.v1.worker.cpu_worker  # noqa: F401
 from small_models import VOCABULARY
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
@@ -25,6 +24,13 @@ SMALL = {
     "kv_cache_memory_bytes": 16 << 20, "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False}, "max_logprobs": VOCABULARY,
 }  # fmt: skip
+ON_GPU = os.environ["TILEFISH_TEST_DEVICE"] == "cuda"
+if ON_GPU:  # Every step is a graph, mixed ones too, and most are padded.
+    GRAPHS = {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 16, 48]}
+    SMALL |= {"enforce_eager": False, "compilation_config": GRAPHS, "gpu_memory_utilization": 0.02}
+    SMALL["kernel_config"]["enable_flashinfer_autotune"] = False
+else:  # This import replaces parts of torch.cuda.
+    import vllm.v1.worker.cpu_worker  # noqa: F401
 NEW_TOKENS = 4
 FP16, BF16 = 0.02, 0.1  # the largest gap allowed
 
@@ -45,9 +51,9 @@ def forked(work, *args, **variables):
 
 def start(folder, **options):
     options = SMALL | options
-    torch._dynamo.config.disable = options["enforce_eager"]
-    # This pass rewrites only vLLM's CUDA operators, and fails where they do not exist.
-    FixFunctionalizationPass.__call__ = lambda self, graph: None
+    torch._dynamo.config.disable = not options["compilation_config"].get("mode")
+    if not ON_GPU:  # This pass rewrites vLLM's CUDA operators, and fails where they do not exist.
+        FixFunctionalizationPass.__call__ = lambda self, graph: None
     return LLM(str(folder), **options)
 
 

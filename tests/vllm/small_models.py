@@ -30,8 +30,8 @@ MODELS = {
     },
     "deepseek_v3": {
         "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
-        "q_lora_rank": 64, "num_key_value_heads": 4, "head_dim": 64, "qk_nope_head_dim": 32,
-        "v_head_dim": 32, "routed_scaling_factor": 1.5, "topk_method": "noaux_tc",
+        "q_lora_rank": 64, "num_key_value_heads": 4, "head_dim": 64, "qk_nope_head_dim": 128,
+        "v_head_dim": 128, "routed_scaling_factor": 1.5, "topk_method": "noaux_tc",
         "scoring_func": "sigmoid", "num_nextn_predict_layers": 0, **ROUTED,
     },
     "llama4_text": {

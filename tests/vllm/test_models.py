@@ -2,7 +2,7 @@
 
 import pytest
 import small_models
-from engines import BF16, FP16, forked, generate, largest_gap, logged, prompts, start
+from engines import BF16, FP16, ON_GPU, forked, generate, largest_gap, logged, prompts, start
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 
@@ -79,14 +79,14 @@ def test_sinks_and_clamped_experts(run):
 
 
 def test_chunked_attention_and_weights_before_the_experts(run):
-    gap, line = run("llama4_text", "modelopt")
+    gap, line = run("llama4_text", "modelopt", enforce_eager=True)  # vLLM has no full graph for it
     assert gap < FP16
     assert "took 2 attention layers, 2 expert layers" in line
 
 
 def test_mla(run, monkeypatch):
-    # vLLM's own write to the latent cache, in place of its CUDA kernel.
-    monkeypatch.setattr(MLACommonImpl, "do_kv_cache_update", CPUMLAImpl.do_kv_cache_update)
+    if not ON_GPU:  # vLLM's own write to the latent cache, in place of its CUDA kernel
+        monkeypatch.setattr(MLACommonImpl, "do_kv_cache_update", CPUMLAImpl.do_kv_cache_update)
     gap, line = run("deepseek_v3", "modelopt")
     assert gap < FP16
     assert "took 2 attention layers (MLA's decode), 1 expert layer (ModelOpt NVFP4)" in line
@@ -109,11 +109,14 @@ def test_torch_compile(run):
     passes = {"fuse_act_quant": False, "fuse_norm_quant": False}  # which need vLLM's CUDA code
     config = {"custom_ops": ["none"], "mode": "VLLM_COMPILE", "pass_config": passes}
     config["compile_sizes"] = []
+    if ON_GPU:
+        config = {"mode": "VLLM_COMPILE", "cudagraph_capture_sizes": [4, 16]}
     gap, line = run("qwen3_moe", "modelopt", enforce_eager=False, compilation_config=config)
     assert gap < FP16
     assert "took 2 attention layers, 1 expert layer" in line
 
 
+@pytest.mark.skipif(ON_GPU, reason="the ranks are two processes on the CPU")
 @pytest.mark.parametrize(
     "architecture, kind, storage, options",
     [
