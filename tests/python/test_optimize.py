@@ -151,10 +151,7 @@ def test_a_static_cache_that_does_not_fit():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="it cannot trace transformers' decorators")
-@pytest.mark.parametrize(
-    "device, side",
-    [("cpu", None), ("cpu", "left"), pytest.param("cuda", "left", marks=pytest.mark.cuda)],
-)
+@pytest.mark.parametrize("side", [None, "left"])
 def test_a_static_step_compiles_whole_and_once(device, side):
     (model, wide), (ids, mask), graphs = pair("qwen3", device, None), batch(side), []
     optimize(model)

@@ -266,16 +266,14 @@ def prepare_inputs(model: Any, *args: Any, **keywords: Any) -> Any:
 
     `tilefish_padding` is False for no padding, or for left padding each sequence's count of it.
     """
-    inputs = type(model).prepare_inputs_for_generation(model, *args, **keywords)
-    mask = keywords.get("attention_mask")
-    if len(args) > 1:
-        return inputs
-    if mask is None:
-        inputs["tilefish_padding"] = False
-    elif isinstance(mask, Tensor) and mask.dim() == 2:
-        shown = mask.bool()
-        if shown.all():
-            inputs["tilefish_padding"] = False
-        elif (shown[:, 1:] >= shown[:, :-1]).all():
-            inputs["tilefish_padding"] = (~shown).sum(1, dtype=torch.int32).to(model.device)
+    prepare, mask = type(model).prepare_inputs_for_generation, keywords.get("attention_mask")
+    if len(args) > 1 or not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
+        return prepare(model, *args, **keywords)
+    if mask is None or mask.all():
+        if keywords.get("past_key_values") is not None:  # else positions would mean packing
+            keywords["attention_mask"] = None  # which transformers would expand at every step
+        return prepare(model, *args, **keywords) | {"tilefish_padding": False}
+    inputs, shown = prepare(model, *args, **keywords), mask.bool()
+    if (shown[:, 1:] >= shown[:, :-1]).all():
+        inputs["tilefish_padding"] = (~shown).sum(1, dtype=torch.int32).to(model.device)
     return inputs
