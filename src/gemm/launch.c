@@ -17,8 +17,18 @@ static tlf_tensor activations(const tlf_gemm_problem *problem, const tlf_gemm_pl
     return tlf_contiguous(workspace + plan->rows_at, (tlf_dtype)plan->dtype, 3, shape);
 }
 
+/* A pass that starts early would crowd onto the SMs that come free first, and run there alone. So
+ * its blocks ask for so much shared memory that an SM takes only its share of them, or two. */
+static int spreading_bytes(const tlf_gpu *gpu, int64_t blocks) {
+    int64_t each = tlf_max(tlf_ceil_div(blocks, gpu->sms), 2);
+    int64_t too_few = gpu->sm_shared_bytes / (each + 1) - TLF_RESERVED_SHARED_BYTES;
+    return TLF_STAGE_SHARED_BYTES +
+           (tlf_families[gpu->family].starts_early ? (int)tlf_max(too_few, 0) : 0);
+}
+
 static void set_first_pass(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
-                           const tlf_tensor *to, char *workspace, int sms, tlf_gemm_launches *l) {
+                           const tlf_tensor *to, char *workspace, const tlf_gpu *gpu,
+                           tlf_gemm_launches *l) {
     static tlf_kernel rewrite = {.image = &tlf_image_gemm_stage, .name = "gemm_rewrite"};
     static tlf_kernel round = {.image = &tlf_image_gemm_stage, .name = "gemm_round"};
     enum { MAX_BLOCKS = 1 << 16, SM_THREADS = 2048 };
@@ -38,12 +48,14 @@ static void set_first_pass(const tlf_gemm_problem *problem, const tlf_gemm_plan 
                            .dtype = problem->a.dtype,
                            .to_dtype = plan->dtype,
                            .for_raw = !tlf_prepacked(&problem->b)};
-    int threads = plan->rounds ? tlf_row_threads(p->cells.count, p->k, sms) : TLF_STAGE_THREADS;
+    int threads =
+        plan->rounds ? tlf_row_threads(p->cells.count, p->k, gpu->sms) : TLF_STAGE_THREADS;
     int64_t blocks = plan->rounds ? p->cells.count : tlf_ceil_div(p->cells.count, threads);
     /* Where few of the rows may be in use, blocks with none must not cost much. */
-    int64_t most = p->rows ? (int64_t)sms * tlf_min(SM_THREADS / threads, 32) : MAX_BLOCKS;
+    int64_t most = p->rows ? (int64_t)gpu->sms * tlf_min(SM_THREADS / threads, 32) : MAX_BLOCKS;
     l->first_kernel = plan->rounds ? &round : &rewrite;
-    l->first_grid = (tlf_grid){(int)tlf_clamp(blocks, 1, most), threads, 1, 0};
+    blocks = tlf_clamp(blocks, 1, most);
+    l->first_grid = (tlf_grid){(int)blocks, threads, 1, spreading_bytes(gpu, blocks)};
 }
 
 static bool scales_by_word(const tlf_packed *m) {
@@ -161,7 +173,7 @@ tlf_status tlf_gemm_get_ready(const tlf_gemm_problem *problem, const tlf_gemm_pl
         return get_fp4_ready(problem, plan, scope, workspace, l);
     TLF_TRY(set_operands(problem, plan, &a, scope, &l->params));
     if (plan->workspace_bytes) {
-        set_first_pass(problem, plan, &a, workspace, scope->gpu->sms, l);
+        set_first_pass(problem, plan, &a, workspace, scope->gpu, l);
         TLF_TRY(tlf_cuda_prepare(scope, l->first_kernel, l->first_grid));
     }
     if (plan->rounds)

@@ -112,7 +112,7 @@ typedef struct tlf_stage_params {
 
 static_assert(sizeof(tlf_stage_params) == 232, "C and CUDA must agree on the layout");
 
-enum { TLF_STAGE_THREADS = 256 };
+enum { TLF_STAGE_THREADS = 256, TLF_STAGE_SHARED_BYTES = 128 /* at least: a word for each warp */ };
 
 /* The tiles of `rows` tokens are all as wide as this, which evens them out, but for the last. */
 TLF_INLINE int32_t tlf_gemm_width(uint32_t rows, uint32_t tiles, uint32_t most) {

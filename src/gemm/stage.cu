@@ -5,6 +5,7 @@
 //
 // Within a step of 128, raw weights bring k = 32q + 8j + c + 4h to position 32j + 8c + 2q + h.
 #include "cuda/fragment.cuh"
+#include "cuda/ptx/global.cuh"
 #include "gemm/params.h"
 #include "quant/nvfp4.cuh"
 #include "quant/nvfp4_codes.h"
@@ -90,16 +91,33 @@ extern "C" __global__ void __launch_bounds__(TLF_STAGE_THREADS)
     }
 }
 
-extern "C" __global__ void __launch_bounds__(TLF_ROW_THREADS)
-    gemm_round(const __grid_constant__ tlf_stage_params p) {
-    int64_t count = begin_pass(p);
-    for (int64_t i = blockIdx.x; i < count; i += gridDim.x) {
+template <class Load>
+DEVICE void round_rows(const tlf_stage_params &p, Load load) {
+    extern __shared__ uint32_t maxima[];
+    for (int64_t i = blockIdx.x, count = 0;; i += gridDim.x) {
         const uint16_t *from = (const uint16_t *)p.a + origin_of(p, tlf_cell_at(&p.cells, i));
         uint2 *to = (uint2 *)p.to + i * (tlf_round_up(p.k, TLF_UNIT_K) / 8);
+        // Has the first addresses worked out while the kernel ahead is still running.
+        asm volatile("" ::"l"(from), "l"(to));
+        if (i == blockIdx.x)
+            count = begin_pass(p);
+        if (i >= count)
+            return;
         float scale = round_row(
-            p.dtype, p.k / 8, [&](int piece) { return load_eight(from + 8 * piece); },
+            p.dtype, (unsigned)p.k / 8, maxima, [&](int piece) { return load(from + 8 * piece); },
             [&](int piece, uint2 bytes) { to[piece] = bytes; });
         if (threadIdx.x == 0)
             p.scales[i] = scale;
+        if (i + gridDim.x >= count)
+            return;
     }
+}
+
+// Loads that allow any alignment wait for one another, so aligned rows get code of their own.
+extern "C" __global__ void __launch_bounds__(TLF_ROW_THREADS)
+    gemm_round(const __grid_constant__ tlf_stage_params p) {
+    if (((uintptr_t)p.a | 2 * (p.batch_stride | p.row_stride)) % 16)
+        round_rows(p, [](const uint16_t *at) { return load_eight(at); });
+    else
+        round_rows(p, [](const uint16_t *at) { return load_global128_if(true, at); });
 }

@@ -69,7 +69,8 @@ DEVICE void normalise_row(const tlf_norm_params &p) {
 #pragma unroll
     for (uint4 v : held)
         measure_eight(v, largest);
-    float scale = measured_scale(p.dtype, largest), inverse = 1 / scale;
+    __shared__ uint32_t maxima[32];
+    float scale = measured_scale(p.dtype, largest, maxima), inverse = 1 / scale;
 #pragma unroll
     for (int i = 0; i < PIECES; i++)
         if (piece(i) < p.pieces)

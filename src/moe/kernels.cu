@@ -46,7 +46,8 @@ DEVICE void gather(const Params &p, const uint16_t *token, int slot, int count) 
                  p.states)[(int64_t)p.rows[slot + __ffs(left) - 1] * pitch + piece] = values;
     };
     if (p.scales) {
-        float scale = round_row(p.x.dtype, pieces, load, store);
+        __shared__ uint32_t maxima[32];
+        float scale = round_row(p.x.dtype, pieces, maxima, load, store);
         if (threadIdx.x < 32 && own_row >= 0)
             p.scales[own_row] = scale;
         return;

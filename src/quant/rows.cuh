@@ -5,9 +5,8 @@
 #include "cuda/ptx/number.cuh"
 #include "quant/rows.h"
 
-// Of a block of whole warps.
-DEVICE uint32_t block_max(uint32_t value) {
-    __shared__ uint32_t maxima[32];
+// Of a block of whole warps. `maxima` is shared memory, with a word for each.
+DEVICE uint32_t block_max(uint32_t value, uint32_t *maxima) {
     value = __reduce_max_sync(ALL_LANES, value);
     if (blockDim.x == 32)
         return value;
@@ -46,8 +45,8 @@ DEVICE void measure_eight(uint4 v, uint32_t &largest) {
 }
 
 // The scale of the row that the whole block has measured.
-DEVICE float measured_scale(int dtype, uint32_t largest) {
-    uint16_t bits = block_max(max(largest >> 16, largest & 0xffff));
+DEVICE float measured_scale(int dtype, uint32_t largest, uint32_t *maxima) {
+    uint16_t bits = block_max(max(largest >> 16, largest & 0xffff), maxima);
     return tlf_row_scale(TLF_BY_16_BIT_TYPE(dtype, f16::widen(bits), bf16::widen(bits)));
 }
 
@@ -64,7 +63,7 @@ DEVICE uint2 round_eight(uint4 v, int dtype, float inverse_scale) {
 // result, interleaved and padded with zeros to whole steps. What a thread cannot hold it loads
 // twice. Returns the row's scale.
 template <class Load, class Store>
-DEVICE float round_row(int dtype, int pieces, Load load, Store store) {
+DEVICE float round_row(int dtype, int pieces, uint32_t *maxima, Load load, Store store) {
     uint4 held[TLF_ROW_PIECES] = {};
     uint32_t largest = 0;
     int rest = threadIdx.x + TLF_ROW_PIECES * blockDim.x;
@@ -78,7 +77,7 @@ DEVICE float round_row(int dtype, int pieces, Load load, Store store) {
     for (uint4 v : held)
         measure_eight(v, largest);
 
-    float scale = measured_scale(dtype, largest), inverse = 1 / scale;
+    float scale = measured_scale(dtype, largest, maxima), inverse = 1 / scale;
     auto round = [&](int piece, uint4 v) {
         uint2 bytes = round_eight(v, dtype, inverse);
         int to = interleave_step(piece, bytes);

@@ -16,7 +16,9 @@ TLF_INLINE float tlf_row_scale(float amax) {
 
 /* The threads for each of so many rows: as few as can hold one, unless SMs would then idle. */
 TLF_INLINE int tlf_row_threads(int64_t rows, int64_t k, int sms) {
-    int64_t threads = tlf_ceil_div(k / 8, rows > 2 * sms ? TLF_ROW_PIECES : 2);
+    int64_t each = tlf_ceil_div(rows, sms), threads = tlf_ceil_div(k / 8, 2);
+    if (each > 2 || (each == 2 && 2 * threads > TLF_ROW_THREADS))
+        threads = tlf_ceil_div(k / 8, TLF_ROW_PIECES);
     return (int)tlf_clamp(tlf_round_up(threads, 32), 32, TLF_ROW_THREADS);
 }
 
