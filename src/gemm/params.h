@@ -71,11 +71,13 @@ typedef struct tlf_gemm_params {
     tlf_packed halves[2];
     tlf_packed a_nvfp4; /* only its global scale is read */
 
-    /* Portable kernels have no tensor maps. */
+    /* For kernels that have no tensor maps. */
     const uint16_t *a;
     int64_t a_batch_stride, a_row_stride;
     int64_t unit_step_bytes; /* from a prepacked unit to that of the next step */
     int32_t a_k;
+
+    int32_t inbox_stages; /* of the ring, if a split tile's inboxes lie there */
 } tlf_gemm_params;
 
 static_assert(sizeof(tlf_gemm_params) == 1536, "C and CUDA must agree on the layout");

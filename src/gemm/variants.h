@@ -52,6 +52,7 @@ typedef struct tlf_gemm_plan {
     int blocks, shared_bytes;
     int tokens; /* the most in a tile */
     tlf_gemm_ring ring;
+    int inbox_stages; /* of the ring; 0 if the inboxes lie beside it */
 
     /* The workspace begins with the counter, if the plan has one of its own. */
     size_t scales_at, rows_at, workspace_bytes;

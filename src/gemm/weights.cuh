@@ -7,6 +7,21 @@
 #include "gemm/schedule.cuh"
 #include "quant/nvfp4_codes.h"
 
+// The prepacked unit that holds a row of one half.
+template <class Format>
+DEVICE const uint8_t *unit_at(const Params &p, const Tile &t, int half, int row, int step) {
+    const tlf_packed &m = p.halves[half];
+    return m.data + t.l * m.data_batch_stride + step * p.unit_step_bytes +
+           (int64_t)(row / TLF_UNIT_ROWS) * Format::unit_bytes(m);
+}
+
+// Of those of `count` rows that exist, in one step.
+template <class Format>
+DEVICE uint32_t unit_bytes_of(const Params &p, int half, int row, int count) {
+    return (unsigned)(min(max(p.n - row, 0), count) + TLF_UNIT_ROWS - 1) / TLF_UNIT_ROWS *
+           Format::unit_bytes(p.halves[half]);
+}
+
 // Those of a half's units that exist. The rest of its stage keeps old bytes, for rows never stored.
 template <class Format, int ROWS>
 struct Units {
@@ -14,12 +29,9 @@ struct Units {
     uint32_t bytes;
 
     DEVICE Units(const Params &p, const Tile &t, int half, int step) {
-        const tlf_packed &m = p.halves[half];
         int row = first_row(p, t, half);
-        at = m.data + t.l * m.data_batch_stride + step * p.unit_step_bytes +
-             (int64_t)(row / TLF_UNIT_ROWS) * Format::unit_bytes(m);
-        bytes = (unsigned)(min(max(p.n - row, 0), ROWS / 2) + TLF_UNIT_ROWS - 1) / TLF_UNIT_ROWS *
-                Format::unit_bytes(m);
+        at = unit_at<Format>(p, t, half, row, step);
+        bytes = unit_bytes_of<Format>(p, half, row, ROWS / 2);
     }
 };
 
@@ -67,13 +79,17 @@ struct RawRest {
         }
     }
 
+    static DEVICE void gather_unaligned(const Params &p, const Tile &t, int step, uint32_t to) {
+#pragma unroll 1
+        for (int half = 0; half < 2 && !(p.scales_by_word && p.codes_aligned); half++)
+            gather_bytes(p, t, step, half, to);
+    }
+
     static DEVICE void copy(const Params &p, const Tile &t, int step, uint32_t to) {
         if (p.scales_by_word) {
             copy_scale_words(p, t, step, 0, to);
             copy_scale_words(p, t, step, 1, to);
         }
-#pragma unroll 1
-        for (int half = 0; half < 2 && !(p.scales_by_word && p.codes_aligned); half++)
-            gather_bytes(p, t, step, half, to);
+        gather_unaligned(p, t, step, to);
     }
 };

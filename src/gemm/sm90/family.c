@@ -6,6 +6,8 @@
 enum { DEFAULT_STAGES = 6 }; /* more loads in flight make DRAM slower */
 enum { ROOMY_TOKENS = 64 };  /* the widest tile that leaves so many */
 
+static_assert((int)TLF_GEMM_MAX_SPLITS == (int)TLF_MAX_CLUSTER, "a block hears from its cluster");
+
 TLF_DECLARE_IMAGES(gemm_sm90);
 extern tlf_image tlf_image_gemm_sm90_fp8;
 
@@ -33,15 +35,18 @@ static TLF_FITTED tlf_variant variants[] = {
 #include "gemm/sm90/variants.def"
 };
 
-/* All of a block's shared memory but its ring. */
-static int other_bytes(tlf_choice c) {
-    int64_t chunks = tlf_ceil_div(c.tokens / TLF_GEMM_CHUNK, c.splits) * (c.splits - 1);
-    return TLF_GEMM_CONTROL_BYTES + tlf_gemm_in_fp8(c.variant) * TLF_GEMM_TABLE_BYTES +
-           (int)chunks * TLF_GEMM_CHUNK * c.variant->tile.columns * 4;
+static int control_bytes(const tlf_variant *v) {
+    return TLF_GEMM_CONTROL_BYTES + tlf_gemm_in_fp8(v) * TLF_GEMM_TABLE_BYTES;
 }
 
-/* It has no stages if too few fit. A consumer waits for the next while it still holds the last. */
-static tlf_gemm_ring cut_ring(const tlf_gemm_shape *s, tlf_choice c) {
+static int inbox_bytes(tlf_choice c) {
+    int64_t chunks = tlf_ceil_div(c.tokens / TLF_GEMM_CHUNK, c.splits) * (c.splits - 1);
+    return (int)chunks * TLF_GEMM_CHUNK * c.variant->tile.columns * 4;
+}
+
+/* It has no stages if too few fit. A consumer waits for the next while it still holds the last.
+ * Inboxes lie beside it, unless they would cost it a stage and have room within. */
+static tlf_gemm_ring cut_ring(const tlf_gemm_shape *s, tlf_choice c, int *inbox_stages) {
     const tlf_variant *v = c.variant;
     int strips = tlf_gemm_in_fp8(v) ? 1 : 2, strip_bytes = c.tokens * 128;
     int weight_bytes = v->tile.columns / TLF_UNIT_ROWS * s->unit_bytes;
@@ -52,10 +57,17 @@ static tlf_gemm_ring cut_ring(const tlf_gemm_shape *s, tlf_choice c) {
                           .region_bytes = strip_bytes >> s->gated};
     ring.regions = tlf_make_divisor(ring.stage_bytes / ring.region_bytes);
     ring.output_stages = s->lines ? (int)tlf_ceil_div(v->tile.columns / 64, ring.regions.value) : 0;
-    int room = TLF_SHARED_BYTES_sm90 - other_bytes(c);
-    int most = (int)tlf_min(room / ring.stage_bytes, TLF_GEMM_MAX_STAGES);
-    ring.stages = c.stages ? c.stages : (int)tlf_min(most, DEFAULT_STAGES);
-    if (ring.stages > most || ring.stages < tlf_max(ring.output_stages, 2))
+    int room = TLF_SHARED_BYTES_sm90 - control_bytes(v);
+    int beside = (room - inbox_bytes(c)) / ring.stage_bytes;
+    int most = (int)tlf_min(room / ring.stage_bytes, c.stages ? c.stages : DEFAULT_STAGES);
+    *inbox_stages = (int)tlf_ceil_div(inbox_bytes(c), ring.stage_bytes);
+    if (beside >= most || *inbox_stages + ring.output_stages > most) {
+        *inbox_stages = 0;
+        most = (int)tlf_min(most, beside);
+    }
+    ring.stages = c.stages ? c.stages : most;
+    if (ring.stages > tlf_min(most, TLF_GEMM_MAX_STAGES) ||
+        ring.stages < tlf_max(ring.output_stages, 2))
         ring.stages = 0;
     return ring;
 }
@@ -82,7 +94,8 @@ static void offer(tlf_search *s, tlf_choice c) {
     if ((asked.splits && asked.splits != c.splits) || (asked.queue && asked.queue != c.queue) ||
         (shape->frugal && c.queue == TLF_ON))
         return;
-    c.stages = cut_ring(shape, c).stages;
+    int inbox_stages;
+    c.stages = cut_ring(shape, c, &inbox_stages).stages;
     if (c.stages > 2 || (c.stages && (c.splits == 1 || asked.splits || asked.stages)))
         tlf_offer(s, c, tlf_gemm_cycles(shape, s->gpu, c, c.tokens, tlf_gemm_sm90_pace));
 }
@@ -98,8 +111,6 @@ static void offer_schedules(tlf_search *s, const tlf_variant *v, int tokens) {
     for (c.queue = TLF_OFF; c.queue <= (asked.queue || blocks > sms ? TLF_ON : TLF_OFF); c.queue++)
         offer(s, c);
     c.queue = TLF_OFF;
-    if (tokens > TLF_GEMM_MAX_SPLIT_TOKENS(tlf_gemm_in_fp8(v)))
-        return;
     for (c.splits = 2; c.splits <= TLF_MAX_CLUSTER; c.splits++)
         if (asked.splits || blocks * (c.splits - 1) < 2 * sms)
             offer(s, c);
@@ -129,8 +140,9 @@ static void lay_out(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_gemm_pl
     int64_t most = shape->grouped || c.splits == 1 ? tlf_gemm_slots(gpu, c) : TLF_MAX_EXTENT;
     plan->tokens = c.tokens;
     plan->blocks = (int)tlf_min(tlf_gemm_blocks(shape, c, c.tokens), most);
-    plan->ring = cut_ring(shape, c);
-    plan->shared_bytes = other_bytes(c) + plan->ring.stages * plan->ring.stage_bytes;
+    plan->ring = cut_ring(shape, c, &plan->inbox_stages);
+    plan->shared_bytes = control_bytes(c.variant) + (plan->inbox_stages ? 0 : inbox_bytes(c)) +
+                         plan->ring.stages * plan->ring.stage_bytes;
 }
 
 /* A box's rows are swizzled, unless they are codes. */
@@ -144,6 +156,7 @@ static tlf_status describe(const tlf_gemm_problem *problem, const tlf_gemm_plan 
                            const tlf_tensor *a, const tlf_tensor codes[2],
                            const tlf_cuda_scope *scope, tlf_gemm_params *p) {
     p->ring = plan->ring;
+    p->inbox_stages = plan->inbox_stages;
     p->box = plan->tokens;
     if (p->ring.output_stages && plan->tokens > TLF_GEMM_CHUNK)
         TLF_TRY(encode(scope, &problem->out, 128 >> p->gated, TLF_GEMM_CHUNK, &p->out_map));

@@ -43,9 +43,12 @@ struct Gemm {
         static constexpr int QUARTERS = !S::FP8 && CONSUMER_REGISTERS - WIDTH / 2 <= 64 ? 1 : 2;
         static constexpr int BATCHES = 4 / QUARTERS, SLICES = QUARTERS * S::STRIPS;
 
-        // A bf16 scale takes five instructions, which counts where there are few tokens.
-        using Share =
-            typename Format::template Share<T, S::ROWS, 4, T::DTYPE == TLF_BF16 && WIDTH <= 96>;
+        // A bf16 scale takes five instructions, so four lanes share out a row's.
+        using Share = typename Format::template Share<T, S::ROWS, 4, T::DTYPE == TLF_BF16>;
+
+        // Whether a batch stays in flight from one step to the next. Here two warpgroups cannot
+        // fill each other's gaps. ptxas keeps such a loop's operands apart from all others'.
+        static constexpr bool OVERLAPS = S::FP8 && CONSUMERS == 2 && WIDTH == 128;
 
         const Params &p;
         const Place &place;
@@ -82,9 +85,13 @@ struct Gemm {
             wgmma_commit();
         }
 
-        // Each batch is decoded while the one before multiplies. A step ends with none in flight:
-        // other warpgroups fill that gap, and ptxas would otherwise keep every loop's operands
-        // apart.
+        static DEVICE void finish_step(uint32_t empty) {
+            wgmma_wait<0>();
+            barrier_arrive_for_warp_if(true, empty);
+        }
+
+        // Each batch is decoded while the one before multiplies. Unless it OVERLAPS, a step ends
+        // with none in flight, and other warpgroups fill that gap.
         DEVICE void run(int steps, Sums &result) {
             uint32_t operands[2][4 * SLICES], stage = S::stage_at(p, ring.stage);
             load(stage);
@@ -93,6 +100,7 @@ struct Gemm {
             for (float &sum : sums)
                 sum = 0;
             pin(sums);
+            uint32_t held = 0; // the `empty` of the last step
 #pragma unroll 1
             do {
                 Descriptor tokens = describe(stage, 128, 16, p.ring.atom_bytes);
@@ -102,19 +110,24 @@ struct Gemm {
                 multiply(0, operands[0], tokens);
 #pragma unroll
                 for (int batch = 1; batch < BATCHES; batch++) {
-                    if (batch > 1)
+                    if (batch > 1 || OVERLAPS)
                         wgmma_wait<1>();
+                    if (batch == 1 && OVERLAPS)
+                        barrier_arrive_for_warp_if(held, held);
                     decode(batch, operands[batch % 2]);
                     multiply(batch, operands[batch % 2], tokens);
                 }
+                held = empty;
                 if (--steps > 0) {
                     load(stage);
                     wgmma_wait<1>();
                     decode(0, operands[0]);
                 }
-                wgmma_wait<0>();
-                barrier_arrive_for_warp_if(true, empty);
+                if (!OVERLAPS)
+                    finish_step(held);
             } while (steps > 0);
+            if (OVERLAPS)
+                finish_step(held);
             pin(sums);
 #pragma unroll
             for (int i = 0; i < S::TOKENS / 2; i++)
@@ -160,11 +173,13 @@ struct Gemm {
 
     static DEVICE void set_up_helper(const Params &p, int warp) {
         if (warp == 1)
-            S::tiles().init(1, S::STORERS + !Format::IN_UNITS);
+            S::tiles().init(1, 32 * (S::STORERS + !Format::IN_UNITS));
+        if (warp == 3 && elect_one())
+            barrier_init(shared_base() + S::PLACES_BARRIER_AT, 1);
         if (warp == 2) {
             if (p.steps && elect_one())
                 prefetch_map(p.a_maps[0]);
-            S::terms().init(S::STORERS, WARPS);
+            S::terms().init(32 * S::STORERS, 32 * WARPS);
         }
     }
 

@@ -6,13 +6,10 @@
 
 enum {
     TLF_GEMM_MAX_STAGES = 16,
+    TLF_GEMM_MAX_SPLITS = 8,
     TLF_GEMM_TABLE_BYTES = 2048, /* in an FP8 kernel */
     TLF_GEMM_CONTROL_BYTES = 4096
 };
-
-/* In a tile whose K is split. Wider ones of 16 bits would leave too few stages beside the inboxes.
- */
-#define TLF_GEMM_MAX_SPLIT_TOKENS(fp8) ((fp8) ? 256 : 128)
 
 /* The kernel has a main loop for each of these widths. */
 #define TLF_GEMM_LOOP_WIDTH(tokens)                                                                \

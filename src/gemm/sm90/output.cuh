@@ -21,25 +21,36 @@ DEVICE int unit_of(const Params &p, int warp, int h) {
 // The others send each chunk's sums to the block that finishes it, warp to warp.
 template <class S, int COUNT>
 DEVICE void sum_splits(const Params &p, const Tile &t, uint32_t mine, int warp,
-                       float (&all)[COUNT]) {
+                       float (&sums)[COUNT]) {
     constexpr int CHUNK_BYTES = CHUNK_SUMS * 128;
-    constexpr int MOST = TLF_GEMM_MAX_SPLIT_TOKENS(S::FP8) / 2;
-    auto &sums = (float(&)[COUNT < MOST ? COUNT : MOST]) all;
     int splits = p.splits.value, rank = cluster_rank(), chunks = chunks_of(t.tokens);
     int part_bytes = tlf_quotient(chunks + splits - 1, p.splits) * CHUNK_BYTES;
-    uint32_t inbox =
-        S::stage_at(p, p.ring.stages) + warp * (splits - 1) * part_bytes + lane_index() * 16;
     uint32_t barrier = shared_base() + S::INBOX_BARRIERS_AT + 8 * warp,
              others = ((1 << chunks) - 1) & ~mine;
+
+    // Lane r knows where this warp's share of block r's inbox starts. One in the ring wraps round.
+    uint32_t ring_bytes = p.ring.stages * p.ring.stage_bytes, starts = ring_bytes, lap = 0;
+    if (inbox_stages(p, t)) {
+        barrier_wait_in_cluster(shared_base() + S::PLACES_BARRIER_AT, 0);
+        starts =
+            load_shared32(shared_base() + S::INBOX_PLACES_AT + 16 * min(lane_index(), splits - 1));
+        lap = ring_bytes;
+    }
+    starts += warp * (splits - 1) * part_bytes;
+    auto address = [&](uint32_t at) {
+        return S::stage_at(p, 0) + 16 * lane_index() + min(at, at - lap);
+    };
     for_chunks(others, sums, [&](int chunk, float *s) {
         int slot = chunk, owner = tlf_take_digit(&slot, p.splits);
-        uint32_t to = inbox + (rank - (rank > owner)) * part_bytes + slot * CHUNK_BYTES;
+        uint32_t to = address(__shfl_sync(ALL_LANES, starts, owner) +
+                              (rank - (rank > owner)) * part_bytes + slot * CHUNK_BYTES);
         if (others >> chunk & 1) {
             send_floats(in_block(owner, to), {s[0], s[1], s[2], s[3]}, in_block(owner, barrier));
             send_floats(in_block(owner, to) + 512, {s[4], s[5], s[6], s[7]},
                         in_block(owner, barrier));
         }
     });
+    uint32_t inbox = __shfl_sync(ALL_LANES, starts, rank);
     if (!mine)
         return;
     if (elect_one())
@@ -50,8 +61,8 @@ DEVICE void sum_splits(const Params &p, const Tile &t, uint32_t mine, int warp,
             return;
 #pragma unroll 1
         for (int part = 0; part < splits - 1; part++) {
-            float4 low = load_shared_floats(inbox + part * part_bytes),
-                   high = load_shared_floats(inbox + part * part_bytes + 512);
+            uint32_t from = address(inbox + part * part_bytes);
+            float4 low = load_shared_floats(from), high = load_shared_floats(from + 512);
             s[0] += low.x, s[1] += low.y, s[2] += low.z, s[3] += low.w;
             s[4] += high.x, s[5] += high.y, s[6] += high.z, s[7] += high.w;
         }
@@ -103,6 +114,7 @@ DEVICE void finish_tile(const Params &p, const Tile &t, int warp, Stages &ring,
         sums);
     store_elements(p, t, chunks & ~boxed, t.column + 8 * unit_of<S>(p, warp, 0) + row, 8, sums);
     if (output_stages(p, t)) {
+        pass_inbox(p, t, ring);
         uint32_t region = S::region_at(p, ring, warp / 4);
 #pragma unroll 1
         for (int i = 0; i < p.ring.output_stages; i++, ring.advance(p.ring.stages))
@@ -111,7 +123,7 @@ DEVICE void finish_tile(const Params &p, const Tile &t, int warp, Stages &ring,
                                : transpose_to<bf16>(region, p, boxed, warp, sums);
         fence_async_proxy();
     }
-    terms_ring.release();
+    barrier_arrive(terms_ring.empty());
 }
 
 template <class S>
@@ -141,22 +153,36 @@ DEVICE void fetch_terms(const Params &p, const Tile &t, int storer) {
                            __float_as_uint(scales[i]));
 }
 
+// Closing a group is slow, so a tile's boxes all go in one.
+DEVICE void store_box_in_group(const tlf_tensor_map &map, uint32_t from, int x, int y, int z) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(
+            &map),
+        "r"(from), "r"(x), "r"(y), "r"(z)
+        : "memory");
+}
+
+DEVICE void close_box_group() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// These are the tile's own_chunks() that are boxed_chunks().
 template <class S>
 DEVICE void send_output(const Params &p, const Tile &t, int storer, const Stages &ring) {
-    int columns = 64 >> p.gated;
-    uint32_t chunks = own_chunks(p, t) & boxed_chunks(p, t);
+    int columns = 64 >> p.gated, l = warp_uniform(p.ends ? 0 : t.l), top = warp_uniform(t.token);
+    int left = warp_uniform(t.column), apart = t.split ? CHUNK * p.splits.value : CHUNK;
+    int first = t.split ? CHUNK * cluster_rank() : 0, end = p.ends ? t.tokens & -CHUNK : t.tokens;
+    if (!elect_one())
+        return;
 #pragma unroll 1
     for (int consumer = storer; consumer < S::CONSUMERS; consumer += S::STORERS) {
         uint32_t region = S::region_at(p, ring, consumer);
-        int column = t.column + consumer * columns;
+        int column = left + consumer * columns;
 #pragma unroll 1
-        for (uint32_t left = column < p.n ? chunks : 0; left; left &= left - 1) {
-            int token = CHUNK * (__ffs(left) - 1);
-            if (lane_index() == 0)
-                store_box(p.out_map, region + token * columns * 2, column, t.token + token,
-                          p.ends ? 0 : t.l);
-        }
+        for (int token = column < p.n ? first : end; token < end; token += apart)
+            store_box_in_group(p.out_map, region + token * columns * 2, column, top + token, l);
     }
+    close_box_group();
     wait_for_box_reads<0>();
 }
 
@@ -168,11 +194,11 @@ DEVICE void store_tiles(const Params &p, int storer) {
 #pragma unroll 1
     for (Tile t; S::await(tiles, t); tiles.advance()) {
         fetch_terms<S>(p, t, storer);
-        barrier_arrive_for_warp_if(true, terms.full());
+        barrier_arrive(terms.full());
         terms.advance();
-        ring.skip(t.end_step - t.step, p.ring.stages);
+        ring.skip(t.end_step - t.step + inbox_stages(p, t), p.ring.stages);
         terms.wait_empty();
-        tiles.release();
+        barrier_arrive(tiles.empty());
         if (!output_stages(p, t))
             continue;
         send_output<S>(p, t, storer, ring);

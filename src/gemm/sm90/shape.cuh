@@ -2,8 +2,9 @@
 //
 // Shared memory: the table of an FP8 kernel | barriers, tiles and the epilogue's terms | ring |
 // inboxes, when K is split. A stage is 128 of K: one or two strips of tokens, each row 128 bytes
-// with that swizzle, and then the weights. A tile also takes stages for its output, in which each
-// consumer warpgroup has a region.
+// with that swizzle, and then the weights. After its steps a tile takes stages for inboxes that are
+// too large to lie beside the ring, and then for its output, in which each consumer warpgroup has a
+// region.
 #pragma once
 
 #include "cuda/ptx/cluster.cuh"
@@ -26,17 +27,20 @@ struct Shape {
     static constexpr int TERMS_AT = FP8 ? TLF_GEMM_TABLE_BYTES : 0;
     static constexpr int TOKEN_SCALES_AT = TERMS_AT + 8 * ROWS,
                          TILES_AT = TOKEN_SCALES_AT + 4 * TOKENS;
-    static constexpr int TILE_RING_AT = TILES_AT + 32 * TILE_SLOTS;
+    static constexpr int INBOX_PLACES_AT = TILES_AT + 32 * TILE_SLOTS;
+    static constexpr int TILE_RING_AT = INBOX_PLACES_AT + 16 * TLF_GEMM_MAX_SPLITS;
     static constexpr int TERMS_RING_AT = TILE_RING_AT + Tiles::BYTES;
     static constexpr int STAGE_RING_AT = TERMS_RING_AT + Ring<1>::BYTES;
-    static constexpr int INBOX_BARRIERS_AT = STAGE_RING_AT + Stages::BYTES;
+    static constexpr int PLACES_BARRIER_AT = STAGE_RING_AT + Stages::BYTES;
+    static constexpr int INBOX_BARRIERS_AT = PLACES_BARRIER_AT + 8;
     static constexpr int STAGES_AT = TERMS_AT + TLF_GEMM_CONTROL_BYTES;
     static_assert(INBOX_BARRIERS_AT + 8 * WARPS <= STAGES_AT, "the control words fit");
 
     static DEVICE Stages stages() { return Stages(shared_base() + STAGE_RING_AT); }
     static DEVICE Tiles tiles() { return Tiles(shared_base() + TILE_RING_AT); }
 
-    // Full when a tile's terms are there, and empty when its output is ready to leave.
+    // Full when a tile's terms are there, and empty when its output is ready to leave. Every
+    // lane arrives on these barriers and on a tile's `empty`, or racecheck would not see the order.
     static DEVICE Ring<1> terms() { return Ring<1>(shared_base() + TERMS_RING_AT); }
 
     static DEVICE uint32_t stage_at(const Params &p, int stage) {
@@ -56,7 +60,7 @@ struct Shape {
     // Every warp comes here once, before it uses a barrier, and then calls wait_for_cluster().
     static DEVICE void meet(const Params &p) {
         barrier_init_fence();
-        named_sync(0, (CONSUMERS + 1) * WARPGROUP);
+        sync_roles((CONSUMERS + 1) * WARPGROUP);
         if (p.splits.value > 1)
             cluster_arrive_relaxed();
     }
@@ -92,6 +96,17 @@ struct Shape {
 DEVICE void wait_for_cluster(const Params &p) {
     if (p.splits.value > 1)
         cluster_wait();
+}
+
+DEVICE int inbox_stages(const Params &p, const Tile &t) {
+    return t.split ? p.inbox_stages : 0;
+}
+
+// A block that splits has no further tile, so nobody waits for these stages to fill.
+DEVICE void pass_inbox(const Params &p, const Tile &t, Stages &ring) {
+#pragma unroll 1
+    for (int i = inbox_stages(p, t); i > 0; i--)
+        ring.advance(p.ring.stages);
 }
 
 // One chunk is quicker to store directly.

@@ -146,6 +146,13 @@ TEST(gemm_variants_alone_and_in_a_layer_of_experts) {
     }
 }
 
+TEST(the_widest_tile_splits_k_and_loses_no_stage) {
+    use_gpu();
+    call c = layer_call(TLF_F16, PREPACKED_NVFP4, TLF_EXACT, 512, (layer){4096, 4096, false, 0});
+    SERVES(c, "sm90_t256_r128_nvfp4", ",splits=2,stages=3,band=16,queue=1,tokens=256");
+    REFUSES(c, "sm90_t256_r128_nvfp4", ",splits=2,stages=4,tokens=256", "shared memory");
+}
+
 TEST(a_gpu_refuses_plain_mxfp4) {
     use_gpu();
     call good = sample_call(MATRIX_GEMM);
@@ -325,7 +332,9 @@ TEST(attention_does_without_a_workspace) {
 
 RUN(CASE(an_e4m3_q_is_refused_where_no_kernel_serves_it), CASE(attention_does_without_a_workspace),
     CASE(attention_variants), CASE(a_balanced_schedule_cannot_overflow_its_count_of_tiles),
-    CASE(gemm_variants_alone_and_in_a_layer_of_experts), CASE(a_gpu_refuses_plain_mxfp4),
+    CASE(gemm_variants_alone_and_in_a_layer_of_experts),
+
+    CASE(the_widest_tile_splits_k_and_loses_no_stage), CASE(a_gpu_refuses_plain_mxfp4),
     CASE(block_sparse_variants), CASE(a_free_plan_refuses_variants_of_another_height),
     CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
     CASE(blocks_of_64_are_stacked_only_for_a_wide_b), CASE(workspaces))
