@@ -34,10 +34,21 @@ static int64_t column_tiles(const tlf_gemm_shape *s, tlf_choice choice) {
 }
 
 /* The rows past the last group count as one more. */
+int64_t tlf_gemm_token_tiles(const tlf_gemm_shape *s, int tokens) {
+    return s->grouped ? tlf_min(s->m / tokens + s->batch + 1, s->m)
+                      : s->batch * tlf_ceil_div(s->m, tokens);
+}
+
 int64_t tlf_gemm_blocks(const tlf_gemm_shape *s, tlf_choice choice, int tokens) {
-    int64_t token_tiles = s->grouped ? tlf_min(s->m / tokens + s->batch + 1, s->m)
-                                     : s->batch * tlf_ceil_div(s->m, tokens);
-    return token_tiles * column_tiles(s, choice) * tlf_max(choice.splits, 1);
+    return tlf_gemm_token_tiles(s, tokens) * column_tiles(s, choice) * tlf_max(choice.splits, 1);
+}
+
+double tlf_gemm_dram_bytes_per_cycle(const tlf_gpu *gpu) {
+    return DRAM_BYTES_PER_CYCLE * gpu->memory_speed;
+}
+
+double tlf_gemm_overlap(double work, double load) {
+    return sqrt(sqrt(sqrt(pow(work, 8) + pow(load, 8))));
 }
 
 static void add_matrices(workload *w, double count, int64_t rows, int tokens) {
@@ -65,19 +76,18 @@ static double tile_cycles(const workload *w, double running) {
     const tlf_gemm_shape *s = w->shape;
     double steps = (double)tlf_ceil_div(tlf_ceil_div(s->k, TLF_UNIT_K), w->choice.splits);
     double bytes = w->choice.variant->tile.columns * (double)s->unit_bytes / TLF_UNIT_ROWS;
-    double load = running * bytes * w->matrices / w->token_tiles /
-                  (DRAM_BYTES_PER_CYCLE * w->gpu->memory_speed);
+    double load =
+        running * bytes * w->matrices / w->token_tiles / tlf_gemm_dram_bytes_per_cycle(w->gpu);
     double step = 0, fixed = 0;
     for (int i = 0; i < w->kinds; i++) {
         tlf_gemm_pace pace = w->pace(s, w->choice, w->widths[i], running / w->gpu->sms);
         step += pace.step * w->counts[i] / w->token_tiles;
         fixed += pace.fixed * w->counts[i] / w->token_tiles;
     }
-    /* Near their balance, arithmetic and memory each hold up the other. */
-    return steps * sqrt(sqrt(sqrt(pow(step, 8) + pow(load, 8)))) + fixed;
+    return steps * tlf_gemm_overlap(step, load) + fixed;
 }
 
-static double first_pass_cycles(const tlf_gemm_shape *s, tlf_choice choice) {
+double tlf_gemm_first_pass_cycles(const tlf_gemm_shape *s, tlf_choice choice) {
     double bytes =
         (double)s->staged * s->usual_m * s->k * (tlf_gemm_in_fp8(choice.variant) ? 3 : 4);
     bool runs = s->staged || (choice.queue == TLF_ON && !s->counted);
@@ -109,5 +119,5 @@ double tlf_gemm_cycles(const tlf_gemm_shape *s, const tlf_gpu *gpu, tlf_choice c
         cycles += (ceil(blocks / slots) - 1) * RELAUNCH_CYCLES;
     else if (blocks > slots && choice.queue == TLF_OFF)
         cycles *= FIXED_ORDER_HANDICAP;
-    return cycles + first_pass_cycles(s, choice);
+    return cycles + tlf_gemm_first_pass_cycles(s, choice);
 }

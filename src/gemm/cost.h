@@ -15,8 +15,18 @@ static inline int64_t tlf_gemm_slots(const tlf_gpu *gpu, tlf_choice choice) {
     return tlf_max(gpu->clusters[cluster], 1) * cluster;
 }
 
-/* The blocks that would each take one tile of at most so many tokens. For groups it is a bound. */
+/* The runs of at most so many tokens, and the blocks that would each take one tile of them. For
+ * groups these are bounds. */
+int64_t tlf_gemm_token_tiles(const tlf_gemm_shape *shape, int tokens);
 int64_t tlf_gemm_blocks(const tlf_gemm_shape *shape, tlf_choice choice, int tokens);
+
+double tlf_gemm_dram_bytes_per_cycle(const tlf_gpu *gpu);
+
+/* Near their balance, arithmetic and memory each hold up the other. */
+double tlf_gemm_overlap(double work, double load);
+
+/* Of what comes before the first tile: a pass ahead, and a draw from the queue. */
+double tlf_gemm_first_pass_cycles(const tlf_gemm_shape *shape, tlf_choice choice);
 
 /* What a block takes for a tile of some width, where DRAM does not bind. */
 typedef struct tlf_gemm_pace {

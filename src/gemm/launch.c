@@ -63,12 +63,12 @@ static bool scales_by_word(const tlf_packed *m) {
            m->scale_batch_stride % 4 == 0 && m->scale_row_stride % 4 == 0;
 }
 
-static void set_matrices(const tlf_gemm_problem *problem, const tlf_variant *v,
+static void set_matrices(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
                          tlf_gemm_params *p) {
     p->a_nvfp4 = problem->a_nvfp4;
     p->halves[0] = problem->b;
     p->halves[1] = problem->gated ? problem->b2 : problem->b;
-    p->half_offset = problem->gated ? 0 : v->tile.columns / 2;
+    p->half_offset = problem->gated ? 0 : plan->rows / 2;
 }
 
 static tlf_status set_operands(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
@@ -101,7 +101,7 @@ static void set_schedule(const tlf_gemm_problem *problem, const tlf_gemm_plan *p
     p->n = problem->n;
     p->spare_end = problem->keeps_spare ? 0 : problem->m;
     p->steps = (int32_t)tlf_ceil_div(problem->k, TLF_UNIT_K);
-    p->tile_columns = tlf_gemm_tile_columns(choice.variant, problem->gated);
+    p->tile_columns = plan->rows >> problem->gated;
     int64_t column_tiles = tlf_ceil_div(problem->n, p->tile_columns);
     p->column_tiles = tlf_make_divisor(column_tiles);
     p->entry_tiles = tlf_make_divisor(column_tiles * tlf_ceil_div(problem->m, plan->tokens));
@@ -164,7 +164,7 @@ tlf_status tlf_gemm_get_ready(const tlf_gemm_problem *problem, const tlf_gemm_pl
     l->params = (tlf_gemm_params){0};
     set_schedule(problem, plan, workspace, &l->params);
     set_epilogue(problem, &l->params);
-    set_matrices(problem, v, &l->params);
+    set_matrices(problem, plan, &l->params);
     l->kernel = tlf_kernel_for(v, plan->dtype);
     l->grid =
         (tlf_grid){plan->blocks, v->threads, tlf_gemm_cluster(plan->choice), plan->shared_bytes};

@@ -32,6 +32,16 @@ typedef struct tlf_gemm_ring {
     int32_t output_stages; /* that hold them all */
 } tlf_gemm_ring;
 
+/* How the Hopper kernel for few tokens shares out a tile; see sm90/narrow.cu. */
+typedef struct tlf_gemm_narrow {
+    tlf_divisor pairs;  /* of units, one from each half */
+    int32_t ways;       /* the warps that take turns at a pair's steps */
+    int32_t pitch;      /* the bytes from one token to the next in shared memory */
+    int32_t part_bits;  /* the tokens arrive in parts of 2^part_bits steps */
+    int32_t lead_steps; /* the most that are prefetched while the kernel ahead runs */
+    int32_t burst_steps, burst_cycles; /* those prefetched at once, and DRAM's time for them */
+} tlf_gemm_narrow;
+
 /* A tile's weight rows come in two halves. When gated they are the same rows of b and of b2;
  * otherwise both are b's, the second `half_offset` rows after the first. */
 typedef struct tlf_gemm_params {
@@ -52,7 +62,10 @@ typedef struct tlf_gemm_params {
     tlf_divisor column_tiles;
     tlf_divisor entry_tiles; /* the tiles of one batch entry, unless grouped */
     tlf_divisor splits;      /* the blocks of a cluster that may share K */
-    tlf_gemm_ring ring;
+    union {
+        tlf_gemm_ring ring;
+        tlf_gemm_narrow narrow;
+    };
 
     int32_t half_offset;
     int32_t codes_aligned;  /* whether raw codes can be read 16 bytes at a time */

@@ -120,7 +120,8 @@ tlf_status tlf_gemm_plan_for(const tlf_gemm_problem *p, const tlf_call *call, tl
     *plan = (tlf_gemm_plan){.choice = w.search.best,
                             .precision = tlf_gemm_in_fp8(v) ? TLF_FP8 : TLF_EXACT,
                             .dtype = w.search.dtype,
-                            .staged = w.shape.staged};
+                            .staged = w.shape.staged,
+                            .rows = v->tile.columns};
     plan->rounds = plan->staged && plan->dtype == TLF_E4M3 && p->a.dtype != TLF_E4M3;
     if (!plan->choice.band)
         plan->choice.band = DEFAULT_BAND;

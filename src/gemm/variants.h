@@ -51,6 +51,7 @@ typedef struct tlf_gemm_plan {
     bool rounds;       /* whether that pass rounds it to e4m3, and gives each row a scale */
     int blocks, shared_bytes;
     int tokens; /* the most in a tile */
+    int rows;   /* of weights in a tile: the variant's, unless its family sets fewer */
     tlf_gemm_ring ring;
     int inbox_stages; /* of the ring; 0 if the inboxes lie beside it */
 
@@ -86,6 +87,14 @@ static inline bool tlf_gemm_in_fp4(const tlf_variant *v) {
 /* The columns of out in a tile. */
 static inline int tlf_gemm_tile_columns(const tlf_variant *v, bool gated) {
     return v->tile.columns >> gated;
+}
+
+/* For kernels that read the [L, M, K] `a` with no tensor map. */
+static inline void tlf_gemm_point_at(const tlf_tensor *a, tlf_gemm_params *p) {
+    p->a = a->data;
+    p->a_batch_stride = p->a_batched ? a->strides[0] : 0;
+    p->a_row_stride = a->strides[1];
+    p->a_k = (int32_t)a->shape[2];
 }
 
 static inline tlf_tensor tlf_gemm_codes_of(const tlf_packed *m) {

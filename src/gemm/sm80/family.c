@@ -46,10 +46,7 @@ static tlf_status describe(const tlf_gemm_problem *problem, const tlf_gemm_plan 
                            const tlf_tensor *a, const tlf_tensor codes[2],
                            const tlf_cuda_scope *scope, tlf_gemm_params *p) {
     (void)problem, (void)plan, (void)scope;
-    p->a = a->data;
-    p->a_batch_stride = p->a_batched ? a->strides[0] : 0;
-    p->a_row_stride = a->strides[1];
-    p->a_k = (int32_t)a->shape[2];
+    tlf_gemm_point_at(a, p);
     /* Unlike TMA, cp.async would read past a row that ends within its 16 bytes. */
     p->codes_aligned = p->codes_aligned && codes[0].shape[2] % 16 == 0;
     return TLF_OK;

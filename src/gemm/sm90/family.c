@@ -1,6 +1,8 @@
 /* The GEMM on Hopper: its variants, the ways to run each, and their tensor maps. */
 #include "gemm/cost.h"
 #include "gemm/sm90/layout.h"
+#include "gemm/sm90/narrow.h"
+#include "gemm/sm90/narrow_plan.h"
 #include "gemm/sm90/pace.h"
 
 enum { DEFAULT_STAGES = 6 }; /* more loads in flight make DRAM slower */
@@ -9,6 +11,7 @@ enum { ROOMY_TOKENS = 64 };  /* the widest tile that leaves so many */
 static_assert((int)TLF_GEMM_MAX_SPLITS == (int)TLF_MAX_CLUSTER, "a block hears from its cluster");
 
 TLF_DECLARE_IMAGES(gemm_sm90);
+TLF_DECLARE_IMAGES(gemm_sm90_narrow);
 extern tlf_image tlf_image_gemm_sm90_fp8;
 
 static TLF_FITTED tlf_variant variants[] = {
@@ -32,8 +35,23 @@ static TLF_FITTED tlf_variant variants[] = {
         .types = TLF_TYPE(TLF_E4M3),                                                               \
         .kernels = &(tlf_kernel){.image = &tlf_image_gemm_sm90_fp8,                                \
                                  .name = "gemm_" NAME(tokens, rows, weights) "_fp8"})
+#define NARROW_VARIANT(weights, cycles)                                                            \
+    {"sm90_t8_narrow_" #weights,                                                                   \
+     TLF_FAMILY_sm90,                                                                              \
+     {TLF_NARROW_TOKENS, TLF_NARROW_ROWS, TLF_UNIT_K, TLF_GEMM_CHUNK},                             \
+     .features = TLF_READS(weights),                                                               \
+     .choices = TLF_CHOICE_BAND,                                                                   \
+     .threads = TLF_NARROW_THREADS,                                                                \
+     .shared_bytes = TLF_NARROW_BYTES(TLF_UNIT_##weights),                                         \
+     .blocks_per_sm = 1,                                                                           \
+     .cost = (cycles),                                                                             \
+     TLF_16_BIT_KERNELS(gemm_sm90_narrow, "gemm_sm90_t8_narrow_" #weights)},
 #include "gemm/sm90/variants.def"
 };
+
+static bool is_narrow(const tlf_variant *v) {
+    return v->tile.rows == TLF_NARROW_TOKENS;
+}
 
 static int control_bytes(const tlf_variant *v) {
     return TLF_GEMM_CONTROL_BYTES + tlf_gemm_in_fp8(v) * TLF_GEMM_TABLE_BYTES;
@@ -117,6 +135,8 @@ static void offer_schedules(tlf_search *s, const tlf_variant *v, int tokens) {
 }
 
 static tlf_status price(tlf_search *s, const tlf_variant *v) {
+    if (is_narrow(v))
+        return tlf_narrow_price(s, v);
     const tlf_gemm_shape *shape = s->shape;
     int asked = s->request.tokens, m = (int)tlf_max(shape->m, 1);
     TLF_TRY(check_request(s->request, v));
@@ -137,6 +157,10 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
 /* A block that splits K has one inbox, and so does one tile only. */
 static void lay_out(const tlf_gemm_shape *shape, const tlf_gpu *gpu, tlf_gemm_plan *plan) {
     tlf_choice c = plan->choice;
+    if (is_narrow(c.variant)) {
+        tlf_narrow_lay_out(shape, gpu, plan);
+        return;
+    }
     int64_t most = shape->grouped || c.splits == 1 ? tlf_gemm_slots(gpu, c) : TLF_MAX_EXTENT;
     plan->tokens = c.tokens;
     plan->blocks = (int)tlf_min(tlf_gemm_blocks(shape, c, c.tokens), most);
@@ -155,6 +179,10 @@ static tlf_status encode(const tlf_cuda_scope *scope, const tlf_tensor *t, int r
 static tlf_status describe(const tlf_gemm_problem *problem, const tlf_gemm_plan *plan,
                            const tlf_tensor *a, const tlf_tensor codes[2],
                            const tlf_cuda_scope *scope, tlf_gemm_params *p) {
+    if (is_narrow(plan->choice.variant)) {
+        tlf_narrow_describe(problem, plan, a, scope->gpu, p);
+        return TLF_OK;
+    }
     p->ring = plan->ring;
     p->inbox_stages = plan->inbox_stages;
     p->box = plan->tokens;

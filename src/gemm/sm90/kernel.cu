@@ -223,4 +223,5 @@ struct Gemm {
     TLF_KERNEL(gemm_sm90_t##tokens##_r##rows##_##weights##_fp8, Params,                            \
                Gemm<Shape<e4m3, Rounded<Format_##weights>, rows, tokens>>)
 #endif
+#define NARROW_VARIANT(...)
 #include "gemm/sm90/variants.def"

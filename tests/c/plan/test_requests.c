@@ -104,16 +104,17 @@ static const unsigned reads[WEIGHT_KINDS] = {TLF_READS(raw), TLF_READS(prepacked
 static void try_choices(call c, const tlf_variant *v) {
     const char *name = v->name;
     const char *const of_hopper[] = {",splits=2", ",stages=2", ",queue=2", ",tokens=16"};
+    bool has_ring = v->family == TLF_FAMILY_sm90 && !strstr(name, "narrow");
     SERVES(c, name, ",band=3");
     REFUSES(c, name, ",splits=1024", "splits");
     REFUSES(c, name, ",cluster=64", "cluster=64");
     for (int i = 0; i < TLF_COUNT(of_hopper); i++) {
-        if (v->family == TLF_FAMILY_sm90)
+        if (has_ring)
             SERVES(c, name, of_hopper[i]);
         else
             REFUSES(c, name, of_hopper[i], of_hopper[i] + 1);
     }
-    if (v->family != TLF_FAMILY_sm90)
+    if (!has_ring)
         return;
     REFUSES(c, name, ",tokens=17", "tokens=17");
     REFUSES(c, name, ",tokens=1024", "tokens=1024");
@@ -143,6 +144,22 @@ TEST(gemm_variants_alone_and_in_a_layer_of_experts) {
             else
                 SERVES(c, v->name, "");
         }
+    }
+}
+
+/* With 2560 bytes of control words and 16 rings of 2304, 96384 of K fill shared memory. */
+TEST(a_narrow_gemm_refuses_what_it_cannot_hold_or_address) {
+    const char *name = "sm90_t8_narrow_nvfp4";
+    const layer limits[] = {{64, 96384, false, 0}, {1 << 25, 16, false, 0}};
+    const layer past[] = {{64, 96384 + 16, false, 0}, {(1 << 25) + 1, 16, false, 0}};
+    for (int i = 0; i < TLF_COUNT(limits); i++) {
+        use_gpu();
+        SERVES(layer_call(TLF_F16, PREPACKED_NVFP4, TLF_EXACT, 3, limits[i]), name, "");
+        call c = layer_call(TLF_F16, PREPACKED_NVFP4, TLF_EXACT, 1, past[i]);
+        REFUSES(c, name, "", "does not serve n=");
+        tlf_call_info info;
+        SUCCEEDS(provide_workspace(&c, &info));
+        CHECK(!strstr(info.variant, "narrow"));
     }
 }
 
@@ -333,7 +350,7 @@ TEST(attention_does_without_a_workspace) {
 RUN(CASE(an_e4m3_q_is_refused_where_no_kernel_serves_it), CASE(attention_does_without_a_workspace),
     CASE(attention_variants), CASE(a_balanced_schedule_cannot_overflow_its_count_of_tiles),
     CASE(gemm_variants_alone_and_in_a_layer_of_experts),
-
+    CASE(a_narrow_gemm_refuses_what_it_cannot_hold_or_address),
     CASE(the_widest_tile_splits_k_and_loses_no_stage), CASE(a_gpu_refuses_plain_mxfp4),
     CASE(block_sparse_variants), CASE(a_free_plan_refuses_variants_of_another_height),
     CASE(a_small_typical_n_keeps_short_blocks_out_of_stacks),
