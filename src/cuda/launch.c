@@ -39,6 +39,9 @@ static CUresult load(tlf_kernel *kernel, const tlf_gpu *gpu, bool dynamic_shared
         return CUDA_SUCCESS;
     CUdevice id = 0;
     result = tlf_driver.device_get(&id, gpu->ordinal);
+    if (result == CUDA_SUCCESS && kernel->shares_sm)
+        result = tlf_driver.kernel_set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                                 CU_SHAREDMEM_CARVEOUT_MAX_SHARED, handle, id);
     if (result != CUDA_SUCCESS)
         return result;
     int most = family_of(kernel->image, gpu)->shared_bytes;

@@ -14,10 +14,11 @@ typedef struct tlf_image {
     void *library;
 } tlf_image;
 
-/* Give it static storage, and set `image` and `name` only. */
+/* Give it static storage, and set only `image`, `name` and `shares_sm`. */
 typedef struct tlf_kernel {
     tlf_image *image;
     const char *name; /* of an extern "C" kernel that takes one params struct */
+    bool shares_sm;   /* whether its SMs keep all their shared memory, for the next launch */
     void *handle;
     _Atomic uint64_t ready; /* one bit per device */
 } tlf_kernel;

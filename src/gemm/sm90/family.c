@@ -35,6 +35,8 @@ static TLF_FITTED tlf_variant variants[] = {
         .types = TLF_TYPE(TLF_E4M3),                                                               \
         .kernels = &(tlf_kernel){.image = &tlf_image_gemm_sm90_fp8,                                \
                                  .name = "gemm_" NAME(tokens, rows, weights) "_fp8"})
+#define NARROW_KERNEL(weights, type)                                                               \
+    { &tlf_image_gemm_sm90_narrow_##type, "gemm_sm90_t8_narrow_" #weights, .shares_sm = true }
 #define NARROW_VARIANT(weights, cycles)                                                            \
     {"sm90_t8_narrow_" #weights,                                                                   \
      TLF_FAMILY_sm90,                                                                              \
@@ -45,7 +47,8 @@ static TLF_FITTED tlf_variant variants[] = {
      .shared_bytes = TLF_NARROW_BYTES(TLF_UNIT_##weights),                                         \
      .blocks_per_sm = 1,                                                                           \
      .cost = (cycles),                                                                             \
-     TLF_16_BIT_KERNELS(gemm_sm90_narrow, "gemm_sm90_t8_narrow_" #weights)},
+     .types = TLF_TYPES_16,                                                                        \
+     .kernels = (tlf_kernel[]){NARROW_KERNEL(weights, f16), NARROW_KERNEL(weights, bf16)}},
 #include "gemm/sm90/variants.def"
 };
 

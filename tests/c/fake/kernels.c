@@ -51,8 +51,12 @@ CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
 CUresult cuKernelSetAttribute(CUfunction_attribute which, int bytes, CUkernel kernel,
                               CUdevice device) {
     ENTER(STARTED);
-    VALUE(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
     VALUE(device >= 0 && device < fake.devices);
+    if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+        VALUE(bytes == CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+        return CUDA_SUCCESS;
+    }
+    VALUE(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
     VALUE(bytes >= 0 && bytes + kernel->static_shared_bytes <= fake_block_shared_bytes(device));
     kernel->opted_in[device] = bytes;
     return CUDA_SUCCESS;
