@@ -25,6 +25,7 @@
     X(INT, window_left, -1, -1, MAX_SIZE, "keys shown before the query; -1 is all")                \
     X(INT, window_right, -1, -1, MAX_SIZE, "keys shown after the query; -1 is all")                \
     X(REAL, scale, NAN, -1e30, 1e30, "logit scale; the default is 1 / sqrt(dim)")                  \
+    X(REAL, q_gain, 1, 0, 1e30, "what q's random values are multiplied by")                        \
     X(REAL, softcap, 0, 0, 1e30, "logit cap; 0 is none")                                           \
     X(ENUM, sinks, "none|same|f32", "type of the per-head sinks")                                  \
     X(ENUM, mask, "none|same|f32|bool", "type of a random mask with one row all hidden")           \

@@ -108,7 +108,7 @@ static void fill_qkv(Job *job) {
     const AttentionState *s = job->state;
     double deviation = p->data == LOGITS_LARGE ? 12 : 1;
     fill_operand(job, s->v, s->v_scale, 1); /* first, as k may hold it */
-    fill_operand(job, s->q, s->q_scale, deviation);
+    fill_operand(job, s->q, s->q_scale, p->q_gain * deviation);
     fill_operand(job, s->k, s->k_scale, deviation);
     if (p->data == LOGITS_NEEDLE)
         plant_needles(job);

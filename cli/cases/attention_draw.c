@@ -24,6 +24,9 @@
 #define EDGE(kind, flags) flags kind
 #define EVERY_DIM(flags) EVERY_KIND(EDGE, flags)
 #define BOTH_CACHES(flags) flags, flags " --kv-dtype e4m3 --scales one"
+#define BF16_OVER_E4M3(dim, flags) flags " --dim " #dim " --kv-dtype e4m3 --dtype bf16"
+#define EVERY_CACHE_DIM(flags)                                                                     \
+    BF16_OVER_E4M3(64, flags), BF16_OVER_E4M3(128, flags), BF16_OVER_E4M3(256, flags)
 #define MLA(flags) BOTH_CACHES("--dim 576 --latent --kv-heads 1 " flags)
 #define FP8(flags)                                                                                 \
     flags " --dim 128 --kv-dtype e4m3 --dtype bf16", flags " --dim 128 --dtype e4m3 --out-dtype f16"
@@ -62,6 +65,13 @@ const char *const attention_fixed[] = {
     FP8("--batch 2 --heads 8 --kv-heads 4 --seq-q 70 --seq-k 200 --causal --scales kv-heads --odd-scales negative"),
     FP8("--batch 2 --heads 8 --kv-heads 4 --seq-q 70 --seq-k 200 --causal --scales kv-heads --odd-scales zero"),
     FP8("--batch 2 --heads 8 --kv-heads 4 --seq-q 70 --seq-k 200 --causal --scales kv-heads --odd-scales tiny"),
+    /* A bf16 q may lie far outside fp16's range. */
+    EVERY_CACHE_DIM("--heads 4 --kv-heads 1 --seq-q 3 --seq-k 90 --q-gain 1e9 --scale 1e-10 --lse"),
+    EVERY_CACHE_DIM("--heads 4 --kv-heads 1 --seq-q 3 --seq-k 90 --q-gain 1e-30 --scale 1e29"),
+    /* Long runs of small pages, as a server's speculative step has them. */
+    EVERY_CACHE_DIM(
+        "--batch 3 --heads 8 --kv-heads 2 --seq-q 4 --seq-k 5000 --page 2 --varlen q "
+        "--kv-lengths random --causal --window-left 3000 --sinks f32 --softcap 30 --lse"),
     FP8("--heads 2 --kv-heads 1 --seq-q 2 --seq-k 131072 --data needle --lse"),
     "--batch 2 --heads 4 --kv-heads 2 --seq-q 33 --seq-k 33 --layout packed --dtype e4m3",
     "--batch 0 --heads 2 --varlen both --ragged --zero-rows --lse",
@@ -81,6 +91,9 @@ bool attention_needs_hopper(const void *params) {
 #define LISTED(kind, flags, choices)                                                               \
     { flags kind, choices }
 #define TINY(flags, choices) EVERY_KIND(LISTED, flags, choices)
+#define SPECULATIVE_STEP                                                                               \
+    "--batch 3 --heads 4 --kv-heads 1 --seq-q 3 --seq-k 2000 --page 1 --kv-lengths random --varlen q " \
+    "--bad-indices --causal --softcap 30 --sinks f32 --lse"
 
 const ListedCase attention_tiny[] = {
     TINY("--heads 1 --seq-q 70 --seq-k 400 --causal --lse", ",splits=1"),
@@ -93,6 +106,10 @@ const ListedCase attention_tiny[] = {
         "--ragged --zero-rows --causal",
         ",queue=2,balance=2"),
     TINY("--heads 1 --seq-q 140 --seq-k 400 --key-block 128 --mask f32", ",queue=2"),
+    /* For the kernels that serve no mask. */
+    {BF16_OVER_E4M3(64, SPECULATIVE_STEP), ",splits=3"},
+    {BF16_OVER_E4M3(128, SPECULATIVE_STEP), ",balance=2"},
+    {BF16_OVER_E4M3(256, SPECULATIVE_STEP), ",splits=4"},
     {0},
 };
 

@@ -14,6 +14,13 @@ TLF_COST(BALANCE_CYCLES, 3000); /* more, for one that also reads the lengths */
 TLF_COST(DRAM_BYTES_PER_CYCLE, 1700);
 TLF_COST(CROWDED_DRAM_SLOWDOWN, 1.06); /* with several blocks loading on one SM */
 
+/* The kernel for light tiles does the same work for each byte, whatever its dim. */
+TLF_COST(LIGHT_CYCLES_PER_KIB, 46.9);
+TLF_COST(LIGHT_SLOWDOWN_PER_BLOCK, 0.484);      /* for each other on its SM */
+TLF_COST(LIGHT_CROWDED_CLUSTER_SLOWDOWN, 1.23); /* large clusters load the SMs unevenly */
+TLF_COST(LIGHT_TILE_CYCLES, 1810);
+TLF_COST(LIGHT_MERGE_CYCLES, 1700);
+
 /* Blocks that stay for several fixed units fall far behind if another kernel holds an SM, or if the
  * units are unequal. */
 static const double FIXED_ORDER_HANDICAP = 1.03, UNEVEN_FIXED_ORDER_HANDICAP = 1.25;
@@ -33,6 +40,13 @@ typedef struct model {
     const tlf_attention_plan *plan;
 } model;
 
+static double light_cycles(const tlf_attention_plan *plan, int64_t others) {
+    tlf_tile tile = plan->choice.variant->tile;
+    double alone = LIGHT_CYCLES_PER_KIB * 2 * tile.columns * tile.depth / 1024;
+    return alone * (1 + LIGHT_SLOWDOWN_PER_BLOCK * (double)tlf_max(others, 0)) *
+           (others > 0 && plan->cluster > 2 ? LIGHT_CROWDED_CLUSTER_SLOWDOWN : 1);
+}
+
 /* The cycles per block of keys while `running` thread blocks are at work on such sequences. */
 static double block_cycles(model m, tlf_sequences kind, int64_t running) {
     const tlf_attention_shape *s = m.shape;
@@ -44,11 +58,15 @@ static double block_cycles(model m, tlf_sequences kind, int64_t running) {
     double bytes = tlf_attention_block_bytes(v, s->dim, s->v_dim) / (double)sharers;
     double pull = family->pull() * (s->dim + s->v_dim) / (2 * v->tile.depth); /* less the padding */
     double readers = (double)running * (others > 0 ? CROWDED_DRAM_SLOWDOWN : 1);
-    return fmax(v->cost * family->slowdown(others),
-                bytes * fmax(1 / pull, readers / (DRAM_BYTES_PER_CYCLE * m.gpu->memory_speed)));
+    double sharing = readers / (DRAM_BYTES_PER_CYCLE * m.gpu->memory_speed);
+    if (tlf_attention_is_light(v))
+        return fmax(light_cycles(m.plan, others), bytes * sharing);
+    return fmax(v->cost * family->slowdown(others), bytes * fmax(1 / pull, sharing));
 }
 
 static double tile_cycles(model m, tlf_sequences kind) {
+    if (tlf_attention_is_light(m.plan->choice.variant))
+        return LIGHT_TILE_CYCLES + (m.plan->cluster > 1 ? LIGHT_MERGE_CYCLES : 0);
     int64_t warps = tlf_ceil_div(tlf_min(kind.queries * m.plan->pack, 64), 16);
     double merge = MERGE_CYCLES + MERGE_CYCLES_PER_WARP * (double)(m.plan->cluster * warps);
     return TILE_CYCLES +

@@ -67,6 +67,7 @@ static tlf_row_source source_of(const tlf_tensor *t) {
 static void set_tensors(const tlf_attention_problem *problem, tlf_attention_params *p) {
     const int64_t *lse = problem->lse.strides;
     p->dtype = problem->out.dtype;
+    p->q_dtype = problem->q.dtype;
     p->dim = problem->dim;
     p->v_dim = problem->v_dim;
     p->q = source_of(&problem->q);

@@ -73,7 +73,8 @@ static bool prefetch_pays(const tlf_attention_shape *s, const tlf_gpu *gpu,
 
 /* Then each sequence has one tile of queries. */
 static bool all_light(const tlf_attention_shape *s, const tlf_attention_plan *plan) {
-    return (int64_t)plan->pack * s->queries <= TLF_LIGHT_ROWS;
+    return (int64_t)plan->pack * s->queries <=
+           tlf_min(plan->choice.variant->tile.rows, TLF_LIGHT_ROWS);
 }
 
 /* A round of shares leaves a few blocks idle, so that one or two busy SMs delay nothing. The line

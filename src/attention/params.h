@@ -21,8 +21,9 @@ typedef struct tlf_head_scales {
     int64_t stride;
 } tlf_head_scales;
 
-/* A tile is light if so few of its rows exist that reading the keys is all its work. */
-enum { TLF_LIGHT_ROWS = 32 };
+/* A tile is light if so few of its rows exist that reading the keys is all its work. A kernel
+ * for such tiles alone has the fewest rows that tensor cores take. */
+enum { TLF_LIGHT_ROWS = 32, TLF_LIGHT_TILE_ROWS = 16 };
 
 /* The most shares that each running block draws, where only light tiles are cut. */
 enum { TLF_LIGHT_ROUNDS = 4 };
@@ -98,6 +99,7 @@ typedef struct tlf_attention_params {
 
     /* Of q, k and v in e4m3. */
     float v_factor;
+    int32_t q_dtype; /* `dtype` is the output's */
     tlf_head_scales scales[3];
 } tlf_attention_params;
 
@@ -117,8 +119,8 @@ TLF_INLINE int tlf_join_bands(int slot_rows, int v_dim) {
     return (slot_rows * v_dim + 16 * TLF_JOIN_THREADS - 1) / (16 * TLF_JOIN_THREADS);
 }
 
-/* Every kind but the first serves every option. A widening kernel turns an e4m3 cache into q's 16
- * bits. An fp8 one takes q in e4m3 too, and widens only v, to fp16. */
+/* The kinds of kernel.cu. All but the first serve every option. A widening kernel turns an e4m3
+ * cache into q's 16 bits. An fp8 one takes q in e4m3 too, and widens only v, to fp16. */
 enum { TLF_KIND_plain, TLF_KIND_general, TLF_KIND_widening, TLF_KIND_fp8 };
 
 /* X(its name in a variant's, the dims of k, those of v). In the last, v is a part of k. */

@@ -86,6 +86,14 @@ static bool can_balance(const tlf_attention_shape *s, const tlf_attention_plan *
     return tiles * s->batch <= TLF_MAX_EXTENT / tlf_max(s->heads / plan->pack, 1);
 }
 
+/* Rows that fit a tile of 64 gain nothing from a taller one. The kernel for light tiles reads the
+ * keys again for every few rows. */
+static bool suits(const tlf_attention_shape *s, const tlf_variant *v) {
+    int64_t rows = s->queries * (int64_t)s->heads, kv_heads = s->kv_heads;
+    return tlf_attention_is_light(v) ? rows <= TLF_LIGHT_ROWS * kv_heads
+                                     : v->tile.rows <= 64 || rows > 64 * kv_heads;
+}
+
 static tlf_status price(tlf_search *s, const tlf_variant *v) {
     const tlf_attention_shape *shape = s->shape;
     tlf_choice asked = s->request;
@@ -94,9 +102,7 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
     if (asked.splits > 1 && asked.balance == TLF_ON)
         return TLF_REFUSE("exec.variant has splits=%d and balance=2; expected one of them",
                           asked.splits);
-    /* Rows that fit the smallest tile gain nothing from a taller one. */
-    if (!asked.variant && v->tile.rows > 64 &&
-        shape->queries * (int64_t)shape->heads <= 64 * (int64_t)shape->kv_heads)
+    if (!asked.variant && !suits(shape, v))
         return TLF_OK;
 
     tlf_attention_plan whole =

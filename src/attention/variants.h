@@ -54,10 +54,12 @@ enum {
 #define TLF_SERVES_general(rows, keys) (TLF_SERVES(CACHE_16) | TLF_SERVES_OPTIONS(rows, keys))
 #define TLF_SERVES_widening(rows, keys) (TLF_SERVES(CACHE_8) | TLF_SERVES_OPTIONS(rows, keys))
 #define TLF_SERVES_fp8 TLF_SERVES_widening
-#define TLF_SERVES_OPTIONS(rows, keys)                                                             \
+#define TLF_SERVES_light (TLF_SERVES(CACHE_8) | TLF_SERVES_UNMASKED)
+#define TLF_SERVES_UNMASKED                                                                        \
     (TLF_SERVES(OWN_V_DIM) | TLF_SERVES(LENGTHS) | TLF_SERVES(PAGES) | TLF_SERVES(WINDOW) |        \
-     TLF_SERVES(SINKS) | TLF_SERVES(MASK) | TLF_SERVES(TRANSFORM) |                                \
-     (64 % (keys) ? 0 : TLF_SERVES(KEY_BLOCKS_64)) |                                               \
+     TLF_SERVES(SINKS) | TLF_SERVES(TRANSFORM))
+#define TLF_SERVES_OPTIONS(rows, keys)                                                             \
+    (TLF_SERVES_UNMASKED | TLF_SERVES(MASK) | (64 % (keys) ? 0 : TLF_SERVES(KEY_BLOCKS_64)) |      \
      (128 % (keys) ? 0 : TLF_SERVES(KEY_BLOCKS_128)) |                                             \
      (64 % (rows) ? 0 : TLF_SERVES(QUERY_BLOCKS_64)) |                                             \
      (128 % (rows) ? 0 : TLF_SERVES(QUERY_BLOCKS_128)))
@@ -80,6 +82,10 @@ typedef struct tlf_attention_shape {
     int32_t listed_keys; /* with key blocks, the most that a query sees; otherwise 0 */
     int32_t frugal;      /* whether to use no workspace */
 } tlf_attention_shape;
+
+static inline bool tlf_attention_is_light(const tlf_variant *v) {
+    return v->tile.rows == TLF_LIGHT_TILE_ROWS;
+}
 
 /* The bytes of k and v that a variant reads for a block of keys. */
 static inline int tlf_attention_block_bytes(const tlf_variant *v, int dim, int v_dim) {

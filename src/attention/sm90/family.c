@@ -1,9 +1,10 @@
 /* Attention on Hopper: its variants, their costs, and how they find q, k and v. */
 #include "attention/sm90/layout.h"
+#include "attention/sm90/light.h"
 #include "attention/variants.h"
 
 TLF_DECLARE_IMAGES(attention_sm90);
-extern tlf_image tlf_image_attention_sm90_fp8;
+extern tlf_image tlf_image_attention_sm90_fp8, tlf_image_attention_sm90_light;
 
 static TLF_FITTED tlf_variant variants[] = {
 #define ROW(name, dim, v_dim, rows, keys, stages, q_stages, kind, cycles, ...)                     \
@@ -29,12 +30,29 @@ static TLF_FITTED tlf_variant variants[] = {
         .kernels = &(tlf_kernel){.image = &tlf_image_attention_sm90_fp8,                           \
                                  .name = "attention_" NAME(dims, rows, keys, fp8)})
 #include "attention/sm90/variants.def"
+#define LIGHT_KERNEL(dim, keys)                                                                    \
+    { .image = &tlf_image_attention_sm90_light, .name = "attention_" NAME(dim, 16, keys, light) }
+#define LIGHT_VARIANT(dim, keys, stages, blocks)                                                   \
+    {NAME(dim, 16, keys, light),                                                                   \
+     TLF_FAMILY_sm90,                                                                              \
+     {TLF_LIGHT_TILE_ROWS, keys, dim, TLF_LIGHT_TILE_ROWS},                                        \
+     .types = TLF_TYPES_16 | TLF_TYPE(TLF_E4M3),                                                   \
+     .features = TLF_SERVES_DIMS(dim, dim) | TLF_SERVES_light,                                     \
+     .choices = TLF_CHOICE_SPLITS | TLF_CHOICE_BALANCE,                                            \
+     .threads = 32 * TLF_LIGHT_WARPS,                                                              \
+     .shared_bytes = TLF_LIGHT_WARPS * TLF_LIGHT_WARP_BYTES(dim, keys, stages),                    \
+     .blocks_per_sm = (blocks),                                                                    \
+     .kernels = (tlf_kernel[]){LIGHT_KERNEL(dim, keys), LIGHT_KERNEL(dim, keys),                   \
+                               LIGHT_KERNEL(dim, keys)}},
+#include "attention/sm90/light.def"
 };
 
 TLF_COST(SHARED_SM_SLOWDOWN, 1.38);
 TLF_COST(BLOCK_BYTES_PER_CYCLE, 24);
 
 static int merge_bytes(const tlf_variant *v) {
+    if (tlf_attention_is_light(v))
+        return TLF_LIGHT_INBOX_BYTES(v->tile.depth);
     int bytes = 4 * TLF_ATTENTION_WARP_INBOX_BYTES(v->tile.depth);
     bool fits = v->shared_bytes + bytes <= TLF_SHARED_BYTES_sm90;
     return v->tile.rows == 64 && !TLF_IS_WIDE(v->tile.depth) && fits ? bytes : 0;

@@ -71,6 +71,15 @@ DEVICE void copy_word(uint32_t to, const void *from, bool valid) {
                  : "memory");
 }
 
+// The same for 16 bytes, past L1.
+DEVICE void copy_async(uint32_t to, const void *from, bool valid, Keep keep) {
+    asm volatile(
+        "{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;\n}" ::"r"(to),
+        "l"(from), "r"((int)valid), "l"((uint64_t)keep)
+        : "memory");
+}
+
 // Arrives once this thread's copy_word() and copy_async() calls have landed.
 DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

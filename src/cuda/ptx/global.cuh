@@ -22,6 +22,15 @@ DEVICE uint4 load_global128_if(bool condition, const void *from) {
     return v;
 }
 
+DEVICE uint32_t load_global32_if(bool condition, const void *from) {
+    uint32_t word = 0;
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b32 %0, [%1];\n}"
+                 : "+r"(word)
+                 : "l"(from), "r"((int)condition)
+                 : "memory");
+    return word;
+}
+
 DEVICE void prefetch_line_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

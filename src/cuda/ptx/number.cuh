@@ -94,14 +94,25 @@ DEVICE uint32_t e4m3_pair_to_f16(uint16_t bytes) {
 #endif
 }
 
+template <class T>
+DEVICE uint32_t widen_pair(uint16_t bytes) {
+    uint32_t two = e4m3_pair_to_f16(bytes);
+    return T::DTYPE == TLF_F16 ? two : T::pack(f16::widen(two), f16::widen(two >> 16));
+}
+
+// Four e4m3 values, exactly. Given the halves by name, ptxas converts the upper one with no shift.
+template <class T>
+DEVICE uint2 widen_four(uint32_t bytes) {
+    uint16_t low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
+    return {widen_pair<T>(low), widen_pair<T>(high)};
+}
+
 // Eight e4m3 values, exactly.
 template <class T>
 DEVICE uint4 widen_bytes(uint2 bytes) {
-    auto pair = [](uint32_t two) {
-        two = e4m3_pair_to_f16(two);
-        return T::DTYPE == TLF_F16 ? two : T::pack(f16::widen(two), f16::widen(two >> 16));
-    };
-    return {pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16)};
+    return {widen_pair<T>(bytes.x), widen_pair<T>(bytes.x >> 16), widen_pair<T>(bytes.y),
+            widen_pair<T>(bytes.y >> 16)};
 }
 
 // For a 16-bit type that is known only at run time.

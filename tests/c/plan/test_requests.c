@@ -98,6 +98,19 @@ TEST(a_balanced_schedule_cannot_overflow_its_count_of_tiles) {
     CHECK(!strstr(info.variant, "balance=2"));
 }
 
+/* Without the first pass, the blocks would take each sequence for one tile and leave out the rest.
+ */
+TEST(only_sequences_of_one_tile_are_balanced_with_no_first_pass) {
+    use_gpu();
+    for (int64_t over = 0; over < 2; over++) {
+        call c = attention_call(TLF_E4M3, 2, 4 + over, 3000, 4, 1, 128);
+        c.attention.q = TENSOR(TLF_F16, 2, 4 + over, 4, 128);
+        c.attention.out = TENSOR(TLF_F16, 2, 4 + over, 4, 128);
+        SERVES(c, "sm90_d128_q16_k128_light", ",balance=2");
+        CHECK(recorded.count == 2 + over);
+    }
+}
+
 static const unsigned reads[WEIGHT_KINDS] = {TLF_READS(raw), TLF_READS(prepacked), TLF_READS(nvfp4),
                                              TLF_READS(mxfp4), TLF_READS(int4)};
 
@@ -349,6 +362,7 @@ TEST(attention_does_without_a_workspace) {
 
 RUN(CASE(an_e4m3_q_is_refused_where_no_kernel_serves_it), CASE(attention_does_without_a_workspace),
     CASE(attention_variants), CASE(a_balanced_schedule_cannot_overflow_its_count_of_tiles),
+    CASE(only_sequences_of_one_tile_are_balanced_with_no_first_pass),
     CASE(gemm_variants_alone_and_in_a_layer_of_experts),
     CASE(a_narrow_gemm_refuses_what_it_cannot_hold_or_address),
     CASE(the_widest_tile_splits_k_and_loses_no_stage), CASE(a_gpu_refuses_plain_mxfp4),
