@@ -5,6 +5,9 @@
 
 enum { MAX_SPLITS = 256 };
 
+/* With more blocks of keys than this, a split for each may beat eight that merge on chip. */
+enum { FEW_BLOCKS = 32 };
+
 static const char *const features[] = {
 #define X(name, text) text,
     TLF_ATTENTION_FEATURES(X)
@@ -125,10 +128,12 @@ static tlf_status price(tlf_search *s, const tlf_variant *v) {
     tlf_attention_blocks(shape, &whole, (tlf_sequences){1, tlf_max(shape->queries, 1), shape->keys},
                          &first, &last);
     int64_t busy = v->choices & TLF_CHOICE_QUEUE ? whole.sms : whole.workers;
-    const int64_t splits[] = {2, 3, 4, 8, tlf_clamp(busy / tlf_max(whole.units, 1), 1, MAX_SPLITS)};
+    int64_t blocks = (int64_t)(first > last ? first : last);
+    int64_t most = blocks > FEW_BLOCKS ? tlf_min(blocks, MAX_SPLITS) : MAX_SPLITS;
+    const int64_t splits[] = {2, 3, 4, 8, tlf_clamp(busy / tlf_max(whole.units, 1), 1, most)};
     for (int i = 0; i < TLF_COUNT(splits) && whole.units <= 2 * whole.sms; i++) {
         choice.splits = (int)splits[i];
-        if (choice.splits <= last || choice.splits <= first)
+        if (choice.splits <= blocks)
             offer(s, choice);
     }
     return TLF_OK;
