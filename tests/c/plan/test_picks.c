@@ -55,6 +55,11 @@ static call paged_step(heads h, int64_t batch, int64_t tokens, int64_t longest, 
     return c;
 }
 
+static call over_e4m3(call c) {
+    c.attention.k.dtype = c.attention.v.dtype = TLF_E4M3;
+    return c;
+}
+
 TEST(attention) {
     const heads models[] = {{32, 8, 128}, {8, 1, 128}, {64, 8, 64}, {16, 8, 256}, {12, 12, 64}};
     use_h100();
@@ -65,6 +70,8 @@ TEST(attention) {
                 compare(paged_step(*h, batch, batch, 1, keys));
                 compare(paged_step(*h, batch, batch + 511, 512, keys));
             }
+            compare(over_e4m3(paged_step(*h, batch, batch, 1, 4096)));
+            compare(over_e4m3(paged_step(*h, batch, batch + 511, 512, 4096)));
         }
         for (int i = 0; i < 8; i++) {
             int tokens = 256 << i / 2 * 2;
