@@ -83,9 +83,24 @@ struct Bins {
     static constexpr int BINS = 128;
     Count *counts;
 
+    // A whole warp calls this, and each lane with tiles gets its bin's count before it. An atomic
+    // of 64 bits is a loop that only one lane wins at a time, so one lane adds for all of its bin.
     DEVICE Count add(const Params &p, const Load &load, int tiles) const {
         int bin = BINS - 1 - ((__float_as_int(load.longest()) - __float_as_int(1)) >> 21);
-        return atomicAdd(counts + bin, (Count)1 << 32 | tiles * p.head_tiles.value);
+        unsigned own = tiles * p.head_tiles.value, before = 0, total = 0;
+        unsigned peers = __match_any_sync(ALL_LANES, tiles ? bin : -1);
+        if (!__any_sync(ALL_LANES, tiles))
+            return 0;
+#pragma unroll 8
+        for (int lane = 0; lane < 32; lane++) {
+            unsigned other = __shfl_sync(ALL_LANES, own, lane) * (peers >> lane & 1);
+            before += lane < lane_index() ? other : 0;
+            total += other;
+        }
+        int rank = __popc(peers & ((1u << lane_index()) - 1));
+        Count start =
+            tiles && !rank ? atomicAdd(counts + bin, (Count)__popc(peers) << 32 | total) : 0;
+        return __shfl_sync(ALL_LANES, start, __ffs(peers) - 1) + ((Count)rank << 32 | before);
     }
 
     // Turns counts into starts, and returns the total.
@@ -127,26 +142,27 @@ DEVICE void balance(const Params &p, tlf_attention_work &work) {
     if (threadIdx.x < Bins::BINS)
         counts[threadIdx.x] = 0;
     fair.measure(p);
-    for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
+    for (int b = threadIdx.x; b - lane_index() < p.batch.size; b += THREADS) {
         Load load(p, b);
         tlf_cut cut = {fair.tiles_to_cut(p, load), load.first};
         if (cut.tiles > 1)
             cut.length = max(cut.length, length_of(p, b, load.s, cut.tiles - 1));
-        if (cut.tiles < load.tiles)
-            bins.add(p, load, load.tiles - cut.tiles);
+        bins.add(p, load, load.tiles - cut.tiles);
         heavy |= cut.tiles && !load.light;
         own += cut.tiles * cut.length;
-        p.cuts[b] = cut;
+        if (b < p.batch.size)
+            p.cuts[b] = cut;
     }
     heavy = __syncthreads_or(heavy);
     block_prefix_sum(own, length);
     Bins::Count total = bins.accumulate();
     work.whole_sequences = total >> 32;
     work.queued[0] = work.tiles = (int)total;
-    for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
+    for (int b = threadIdx.x; b - lane_index() < p.batch.size; b += THREADS) {
         Load load(p, b);
-        if (int tiles = load.tiles - p.cuts[b].tiles) {
-            Bins::Count start = bins.add(p, load, tiles);
+        int tiles = load.tiles ? load.tiles - p.cuts[b].tiles : 0;
+        Bins::Count start = bins.add(p, load, tiles);
+        if (tiles) {
             p.whole_sequences[start >> 32] = b;
             p.whole_ends[start >> 32] = (int)start + tiles * p.head_tiles.value;
         }
