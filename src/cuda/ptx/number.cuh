@@ -111,8 +111,8 @@ DEVICE uint2 widen_four(uint32_t bytes) {
 // Eight e4m3 values, exactly.
 template <class T>
 DEVICE uint4 widen_bytes(uint2 bytes) {
-    return {widen_pair<T>(bytes.x), widen_pair<T>(bytes.x >> 16), widen_pair<T>(bytes.y),
-            widen_pair<T>(bytes.y >> 16)};
+    uint2 low = widen_four<T>(bytes.x), high = widen_four<T>(bytes.y);
+    return {low.x, low.y, high.x, high.y};
 }
 
 // For a 16-bit type that is known only at run time.
