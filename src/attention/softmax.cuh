@@ -32,11 +32,12 @@ struct Softmax : Scales<SCALES_BY_TILE> {
     float sum[2] = {0, 0}; // of this thread's columns only
 
     // Turns a block's scores into weights. `o` is the output so far, unless the block is `fresh`.
+    // `failed` has the rows that an attempt() at this block found stale.
     template <class T, int COUNT, int OUTPUTS>
     DEVICE void absorb(const Params &p, float (&s)[COUNT], uint32_t (&weights)[COUNT / 2],
-                       float (&o)[OUTPUTS], bool fresh) {
-        float bias[2] = {-reference[0] * to_log2(p), -reference[1] * to_log2(p)}, added[2];
-        bool stale[2] = {is_large(bias[0]), is_large(bias[1])};
+                       float (&o)[OUTPUTS], bool fresh, const bool (&failed)[2] = {}) {
+        float bias[2] = {bias_of(p, 0), bias_of(p, 1)}, added[2];
+        bool stale[2] = {failed[0] || is_large(bias[0]), failed[1] || is_large(bias[1])};
 #pragma unroll 1
         do {
             if (__any_sync(ALL_LANES, stale[0] || stale[1]))
@@ -47,6 +48,26 @@ struct Softmax : Scales<SCALES_BY_TILE> {
         } while (__any_sync(ALL_LANES, stale[0] || stale[1]));
         sum[0] += added[0];
         sum[1] += added[1];
+    }
+
+    DEVICE float bias_of(const Params &p, int h) const {
+        return -reference[h] * to_log2(p);
+    }
+
+    // The same with no branch, where no reference must move. If a row of the warp is `stale`, it
+    // returns false and leaves the block to absorb().
+    template <class T, int COUNT>
+    DEVICE bool attempt(const Params &p, const float (&s)[COUNT], const float (&bias)[2],
+                        uint32_t (&weights)[COUNT / 2], bool (&stale)[2]) {
+        float added[2];
+        weigh<T>(p, s, bias, weights, added);
+        stale[0] = is_large(bias[0]) || added[0] > LARGEST_SUM<T>;
+        stale[1] = is_large(bias[1]) || added[1] > LARGEST_SUM<T>;
+        if (__any_sync(ALL_LANES, stale[0] || stale[1]))
+            return false;
+        sum[0] += added[0];
+        sum[1] += added[1];
+        return true;
     }
 
     // Takes the state that another thread reached by absorbing the same rows' next block.

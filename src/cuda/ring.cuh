@@ -15,6 +15,10 @@ struct Ring {
 
     DEVICE explicit Ring(uint32_t address) : barriers(address) {}
 
+    // After so many steps. A count takes fewer registers to keep than a ring.
+    DEVICE Ring(uint32_t address, uint32_t steps)
+        : barriers(address), stage(steps % STAGES), parity(steps / STAGES % 2) {}
+
     DEVICE uint32_t full() const { return barriers + 16 * stage; }
     DEVICE uint32_t empty() const { return full() + 8; }
 

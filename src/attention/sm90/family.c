@@ -78,7 +78,7 @@ static tlf_status encode_maps(const tlf_attention_problem *problem, const tlf_cu
     int keys = (int)tlf_gcd(p->block_keys.value, p->batch.page_size);
     p->segment = keys % 16 ? 0 : keys;
     TLF_TRY(encode(scope, &problem->q, (int)p->pack.value, (int)p->tile_queries.value, &p->q_map));
-    if (problem->k.dtype == TLF_E4M3)
+    if (problem->k.dtype != problem->q.dtype)
         return TLF_OK;
     TLF_TRY(encode(scope, has_keys ? &problem->k : &problem->q, 1, keys, &p->k_map));
     return encode(scope, has_keys ? &problem->v : &problem->q, 1, keys, &p->v_map);

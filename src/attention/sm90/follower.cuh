@@ -23,7 +23,7 @@ struct Mail : Ring<1> {
         for (int i = 0; i < PIECES; i++)
             store_shared128(at(i), {w[4 * i], w[4 * i + 1], w[4 * i + 2], w[4 * i + 3]});
         store_shared_floats(at(PIECES), {s.reference[0], s.reference[1], s.sum[0], s.sum[1]});
-        barrier_arrive_for_warp_if(true, full());
+        barrier_arrive(full());
         advance();
     }
 
@@ -37,7 +37,7 @@ struct Mail : Ring<1> {
                   w[4 * i + 3] = piece.w;
         }
         float4 state = load_shared_floats(at(PIECES));
-        release();
+        barrier_arrive(empty());
         advance();
         return state;
     }

@@ -3,7 +3,11 @@
 // Warpgroup 0 produces, and each other one owns 64 rows. Its step issues the previous block's P V
 // and this block's Q K^T, and then takes the softmax. Steps run on across tiles, so a tile's last
 // P V goes with the next tile's first Q K^T. Warpgroups issue in turns, which puts one's softmax
-// and epilogue under another's products. One whose rows do not exist only keeps step.
+// and epilogue under another's products. One whose rows do not exist, or see none of a block, only
+// keeps step.
+//
+// A step's branches lie in series with its products and its softmax. So clear blocks, which need no
+// mask and start no tile, have a loop of their own.
 #include "attention/logits.cuh"
 #include "attention/sm90/follower.cuh"
 #include "attention/sm90/merge.cuh"
@@ -15,7 +19,15 @@ struct Attention {
     static constexpr int CONSUMERS = S::CONSUMERS, GROUPS = CONSUMERS + S::WIDE,
                          KV_STRIP = S::KV_STRIP;
     static constexpr bool GENERAL = S::GENERAL, MERGES = GROUPS == 1;
-    static constexpr bool IDLES = GENERAL && CONSUMERS > 1;
+    static constexpr bool IDLES = CONSUMERS > 1;
+
+    // A loop of its own for clear blocks gains nothing where tensor cores or widening bind.
+    static constexpr bool TENSOR_BOUND = CONSUMERS == 2 && V_DIM >= (GENERAL ? 256 : 192);
+    static constexpr bool CRUISES = S::FP8 || !(S::WIDENS || TENSOR_BOUND);
+    // Overlapping takes a second set of weights, and copies that 64 dims do not repay.
+    static constexpr bool OVERLAPS = GROUPS == CONSUMERS && CONSUMERS < 3 && DIM > 64 &&
+                                     V_DIM <= (S::FP8 ? 128 : 256) && V_DIM / 2 + KEYS <= 192;
+
     static constexpr int THREADS = (GROUPS + 1) * WARPGROUP;
     static constexpr int BLOCKS_PER_SM = TLF_ATTENTION_BLOCKS_PER_SM(DIM, S::ROWS);
     // Up to 256 threads on an SM all have the most registers already.
@@ -25,8 +37,9 @@ struct Attention {
         (65536 / BLOCKS_PER_SM / THREADS / 8 * 8 * (GROUPS + 1) - PRODUCER_REGISTERS) / GROUPS / 8 *
         8;
 
-    // Named barriers, one of the first two for each consumer.
+    // Named barriers, one of the first two for each consumer. The producer's come after.
     static constexpr int TURN = 1, SCRUBBED = TURN + CONSUMERS, BEGUN = SCRUBBED + CONSUMERS;
+    static_assert(BEGUN < QUERIES_ASKED, "no barrier has two uses");
 
     static DEVICE Inbox inbox_of(int warp) {
         return {shared_base() + S::INBOXES_AT + warp * TLF_ATTENTION_WARP_INBOX_BYTES(V_DIM),
@@ -61,21 +74,39 @@ struct Attention {
     }
 
     // One consumer warpgroup. `tile` counts the tiles begun; `number` is that of the block whose
-    // scores come next; `left` counts the tile's blocks after that one.
+    // scores come next; `left` counts the tile's blocks after that one, and is -1 after all tiles.
     struct Consumer {
+        using Weights = uint32_t[KEYS / 4];
+
         const Params &p;
-        const int warp, index = warp / 4, row = warp * 16 + lane_index() / 4;
+        const int warp, index = warp / 4;
         Ring<S::Q_STAGES> q_ring{shared_base() + S::Q_RING_AT};
         Ring<STAGES> k_ring{shared_base() + S::K_RING_AT}, v_ring{shared_base() + S::V_RING_AT};
-        int tile = -1, number, left, clear_first, clear_end;
-        bool busy = true,
-             was_busy = true; // whether it has rows in this step's tile, and the last's
+        int tile = -1, number, left, clear_first, clear_end, top;
+        bool was_busy = true; // in the last step
         float s[KEYS / 2], o[V_DIM / (2 + 2 * S::WIDE)];
-        uint32_t weights[KEYS / 4];
+        Weights weights;
         Softmax<S::WIDENS> softmax;
         Mail<S> mail;
 
         DEVICE Consumer(const Params &params, int consumer_warp) : p(params), warp(consumer_warp) {}
+
+        // Three consumers have no register to keep it in.
+        DEVICE int row() const {
+            return warp * 16 + (CONSUMERS == 3 ? fresh_lane_index() : lane_index()) / 4;
+        }
+
+        // The highest number of a block that it works on, or -1 if it has no rows. Rows that see no
+        // key take one block too, which clears their outputs.
+        DEVICE int top_block(const Tile &t) const {
+            if (t.queries * p.pack.value <= 64 * index)
+                return -1;
+            int end =
+                tlf_end_key(&p.batch, t.position + tlf_quotient(64 * index + 63, p.pack), t.keys);
+            return S::Source::listed(p) ? INT32_MAX : max((max(end, 1) - 1u) / KEYS, t.first);
+        }
+
+        DEVICE bool busy() const { return !IDLES || number <= top; }
 
         DEVICE bool begin_tile() {
             q_ring.wait_full();
@@ -85,14 +116,28 @@ struct Attention {
             clear_first = GENERAL ? warp_uniform((int)range.z) : 0;
             clear_end = warp_uniform((int)range.w);
             if (IDLES)
-                busy = warp_uniform(load_shared32(S::tile_slot(tile) + offsetof(Tile, queries))) *
-                           p.pack.value >
-                       64 * index;
+                top = warp_uniform(top_block(S::published(tile)));
             return left >= 0;
         }
 
+        DEVICE void issue_output(bool accumulate) {
+            wgmma_fence();
+            multiply_values<T, S>(o, weights, shared_base() + S::V_AT + v_ring.stage * S::V_BYTES,
+                                  accumulate);
+            wgmma_commit();
+        }
+
+        DEVICE void issue_scores() {
+            wgmma_fence();
+            multiply_keys<T, S>(s, shared_base() + q_ring.stage * S::Q_BYTES + index * 64 * 128,
+                                shared_base() + S::K_AT + k_ring.stage * S::K_BYTES);
+            wgmma_commit();
+        }
+
         // The last block's P V and the next one's Q K^T. The first step has only the one, and the
-        // last only the other. Returns the next block, which it looks up while they run.
+        // last only the other. Returns the next block, which it looks up while they run, unless
+        // that is known to be CLEAR.
+        template <bool CLEAR = false>
         DEVICE int multiply(bool output, bool accumulate, bool scores) {
             if constexpr (S::WIDE) {
                 if (output) {
@@ -109,20 +154,12 @@ struct Attention {
                 fence_async_proxy();
             take_turn(index);
             pin(o), pin(weights), pin(s);
-            if (output && was_busy) {
-                wgmma_fence();
-                multiply_values<T, S>(
-                    o, weights, shared_base() + S::V_AT + v_ring.stage * S::V_BYTES, accumulate);
-                wgmma_commit();
-            }
-            if (scores && busy) {
-                wgmma_fence();
-                multiply_keys<T, S>(s, shared_base() + q_ring.stage * S::Q_BYTES + index * 64 * 128,
-                                    shared_base() + S::K_AT + k_ring.stage * S::K_BYTES);
-                wgmma_commit();
-            }
+            if (output && (CLEAR || was_busy))
+                issue_output(accumulate);
+            if (scores && (CLEAR || busy()))
+                issue_scores();
             pass_turn(index);
-            int block = scores ? S::Source::block(p, number) : 0;
+            int block = scores && !CLEAR ? S::Source::block(p, number) : 0;
             wgmma_wait<0>();
             pin(o), pin(weights), pin(s);
             if (output) {
@@ -134,18 +171,77 @@ struct Attention {
                     k_ring.release();
                 k_ring.advance();
             }
-            if (left == 0) {
-                q_ring.release();
-                q_ring.advance();
-            }
+            barrier_arrive_for_warp_if(left == 0, q_ring.empty());
             return block;
+        }
+
+        // The blocks after this one that every row sees in full, and whose logits are q . k itself.
+        DEVICE int clear_blocks() const {
+            if (number * KEYS > clear_end ||
+                (GENERAL && (p.lists || p.mask || softmax.transform(p))))
+                return 0;
+            return GENERAL ? min(left, number - (int)((clear_first + KEYS - 1u) / KEYS)) : left;
+        }
+
+        // A step over a clear block, whose softmax runs under the step's own P V.
+        template <class Attempt>
+        DEVICE bool overlap(bool accumulate, Attempt attempt) {
+            k_ring.wait_full();
+            v_ring.wait_full();
+            if (S::gathers(p))
+                fence_async_proxy();
+            take_turn(index);
+            pin(o), pin(weights), pin(s);
+            issue_scores();
+            issue_output(accumulate);
+            pass_turn(index);
+            wgmma_wait<1>();
+            pin(s);
+            k_ring.release();
+            k_ring.advance();
+            barrier_arrive_for_warp_if(left == 0, q_ring.empty());
+            auto end_output = [&] {
+                wgmma_wait<0>();
+                pin(o), pin(weights);
+                v_ring.release();
+                v_ring.advance();
+            };
+            // With the wait behind a branch, the assembler cannot move it ahead of the softmax.
+            Weights next;
+            if (!attempt(next))
+                return end_output(), false;
+            pin(next);
+            end_output();
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++)
+                weights[i] = next[i];
+            return true;
+        }
+
+        // Runs through the clear blocks with few branches, and returns whether it left one for
+        // absorb(). Warps differ in that, but each then comes back, so all issue the same wgmmas.
+        DEVICE bool cruise(bool &accumulate, bool (&stale)[2]) {
+            float bias[2] = {softmax.bias_of(p, 0), softmax.bias_of(p, 1)};
+            auto attempt = [&](Weights &to) {
+                accumulate = true;
+                return softmax.template attempt<T>(p, s, bias, to, stale);
+            };
+#pragma unroll 1
+            for (int count = clear_blocks(); count > 0; count--) {
+                left--, number--;
+                if (!OVERLAPS)
+                    multiply<true>(true, accumulate, true);
+                if (!(OVERLAPS ? overlap(accumulate, attempt) : attempt(weights)))
+                    return true;
+            }
+            return false;
         }
 
         template <class Out>
         DEVICE void store_as(bool merges) {
-            merges ? merge_in_cluster<Out, GENERAL>(p, S::published(tile - 1), row, softmax, o,
+            merges ? merge_in_cluster<Out, GENERAL>(p, S::published(tile - 1), row(), softmax, o,
                                                     inbox_of(warp))
-                   : store_tile<Out, GENERAL>(p, S::published(tile - 1), row, softmax, o);
+                   : store_tile<Out, GENERAL>(p, S::published(tile - 1), row(), softmax, o);
         }
 
         DEVICE void store(bool merges) {
@@ -160,36 +256,44 @@ struct Attention {
                 return;
             if (index == CONSUMERS - 1)
                 pass_turn(index);
-            bool live = true, fresh = true, pending = false, accumulate = false;
+            bool fresh = true, pending = false, accumulate = false;
 #pragma unroll 1
             for (;; pending = true) {
-                int block = multiply(pending, accumulate, live);
+                int block = multiply(pending, accumulate, left >= 0);
                 if (fresh) {
                     if (MERGES && pending && p.cluster > 1)
                         return store(true);
                     if (pending && was_busy)
                         store(false);
-                    if (!live)
+                    if (left < 0)
                         return;
                     softmax = {};
                     if constexpr (S::WIDENS)
                         softmax.set(p, scales_of(p, S::published(tile)));
-                    if (GENERAL && busy && !S::gathers(p))
+                    if (GENERAL && !S::WIDENS && busy() && !S::gathers(p))
                         scrub_values(v_ring, S::published(tile).keys - S::Source::first_of(block),
                                      index);
                 }
-                if (busy) {
+                if (busy()) {
+                    fresh |= !was_busy;
                     finish_logits<T, GENERAL>(
-                        p, softmax, [&] { return S::published(tile); }, row, block, clear_first,
+                        p, softmax, [&] { return S::published(tile); }, row(), block, clear_first,
                         clear_end, s);
-                    softmax.template absorb<T>(p, s, weights, o, fresh);
+                    bool stale[2] = {};
+#pragma unroll 1
+                    do {
+                        softmax.template absorb<T>(p, s, weights, o, fresh, stale);
+                        accumulate = !fresh;
+                        fresh = false;
+                    } while (CRUISES && cruise(accumulate, stale));
                 }
-                was_busy = busy;
-                accumulate = !fresh;
+                was_busy = busy();
                 fresh = left-- == 0;
                 number--;
-                if (fresh)
-                    live = begin_tile();
+                if (fresh) {
+                    q_ring.advance();
+                    begin_tile();
+                }
             }
         }
     };
@@ -198,29 +302,33 @@ struct Attention {
         int loaders = S::gathers(p) ? 32 * GATHERERS : 1;
         if (warp == 0 && elect_one()) {
             prefetch_map(p.q_map);
-            if (!S::WIDENS)
+            if (!S::gathers(p))
                 prefetch_map(p.k_map), prefetch_map(p.v_map);
         }
         if (warp == 1) {
             Ring<S::Q_STAGES>(shared_base() + S::Q_RING_AT).init(1, 4 * CONSUMERS);
             if (!S::LATENT)
                 Ring<STAGES>(shared_base() + S::K_RING_AT).init(loaders, 4 * CONSUMERS);
-            Ring<STAGES>(shared_base() + S::V_RING_AT).init(loaders, 4 * GROUPS);
+            Ring<STAGES>(shared_base() + S::V_RING_AT)
+                .init(S::FP8 && loaders == 1 ? GATHERERS : loaders, 4 * GROUPS);
+            if (S::FP8)
+                Ring<2>(shared_base() + S::ROOM_RING_AT).init(1, GATHERERS);
             if (S::WIDE)
-                Mail<S>().init(4, 4);
+                Mail<S>().init(WARPGROUP, WARPGROUP);
         }
+        if (warp == 3)
+            Ring<1>(shared_base() + S::TILE_RING_AT).init(1, 3);
         if (MERGES && p.cluster > 1 && warp >= 4 && elect_one())
             barrier_init(inbox_of(warp - 4).barrier, 1);
     }
 
-    // Every warp comes here once, before it uses another's barriers.
-    static DEVICE void meet(const Params &p) {
+    // Every warp comes here once. The one that finds tiles uses no other's barriers, and so does
+    // not wait; only consumers use other blocks'.
+    static DEVICE void meet(const Params &p, bool waits) {
         barrier_init_fence();
-        named_sync(0, THREADS);
-        if (MERGES && p.cluster > 1) {
+        waits ? sync_roles(THREADS) : named_arrive(0, THREADS);
+        if (MERGES && p.cluster > 1)
             cluster_arrive_relaxed();
-            cluster_wait();
-        }
     }
 
     static DEVICE void run(const Params &p) {
@@ -230,14 +338,16 @@ struct Attention {
             if (MOVES_REGISTERS)
                 shrink_registers<PRODUCER_REGISTERS>();
             if (warp == 3)
-                return find_tiles<S>(p, [&] { meet(p); });
-            meet(p);
+                return meet(p, false), find_tiles<S>(p);
+            meet(p, true);
             load_tiles<T, S>(p, warp);
         } else {
             warm_params<offsetof(Params, batch), 4 * GROUPS>(p, warp - 4);
             if (MOVES_REGISTERS)
                 grow_registers<CONSUMER_REGISTERS>();
-            meet(p);
+            meet(p, true);
+            if (MERGES && p.cluster > 1)
+                cluster_wait();
             if constexpr (S::WIDE)
                 if (warp >= 8) {
                     named_sync(BEGUN, 2 * WARPGROUP);

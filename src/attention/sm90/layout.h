@@ -14,10 +14,12 @@ enum { TLF_ATTENTION_CONTROL_BYTES = 1024 };
 #define TLF_E4M3_STRIPS(dim) (((dim) + 127) / 128 * 128)
 #define TLF_ATTENTION_K_BYTES(dim, kind) ((kind) == TLF_KIND_fp8 ? TLF_E4M3_STRIPS(dim) : 2 * (dim))
 #define TLF_ATTENTION_V_BYTES(dim, v_dim) (TLF_IS_LATENT(dim) ? 0 : 2 * (v_dim))
-#define TLF_WAITING_BYTES(dim, is) (!(is) ? 0 : (dim) == 64 ? 64 : TLF_E4M3_STRIPS(dim))
-#define TLF_WAITING_K_BYTES(dim, kind) TLF_WAITING_BYTES(dim, (kind) == TLF_KIND_widening)
+#define TLF_WAITING_BYTES(dim, kind)                                                               \
+    ((kind) == TLF_KIND_widening && (dim) == 64 ? 64 : TLF_E4M3_STRIPS(dim))
+#define TLF_WAITING_K_BYTES(dim, kind)                                                             \
+    ((kind) == TLF_KIND_widening ? TLF_WAITING_BYTES(dim, kind) : 0)
 #define TLF_WAITING_V_BYTES(dim, v_dim, kind)                                                      \
-    TLF_WAITING_BYTES(v_dim, (kind) >= TLF_KIND_widening && !TLF_IS_LATENT(dim))
+    ((kind) >= TLF_KIND_widening && !TLF_IS_LATENT(dim) ? TLF_WAITING_BYTES(v_dim, kind) : 0)
 
 /* For each thread of a warpgroup: its weights, and its softmax. */
 #define TLF_ATTENTION_MAIL_BYTES(dim, keys) (TLF_IS_WIDE(dim) ? ((keys) / 16 + 1) * 2048 : 0)

@@ -1,26 +1,29 @@
 // The producer warpgroup. One warp finds the block's tiles, and one each loads Q, K and V. Where
-// pages are too small for TMA, or the cache is e4m3, those three gather K and V together.
+// pages are too small for TMA, those three gather K and V together. They also widen an e4m3 cache.
 //
 // The next tile is found once all three loaders have let go of the last. K's does so only near that
 // tile's end, so a block draws its work no earlier than it must.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/schedule.cuh"
 #include "attention/sm90/widen.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "attention/sm90/widen_boxes.cuh"
 
 constexpr int LEAD = 2; // the blocks of K still to load when the next tile is sought
 
-// A plain tile that is not drawn depends on no memory. So it is found before `meet`, which waits
-// for the block's barriers to be set up, and while the kernel ahead ends.
-template <class S, class Meet>
-DEVICE void find_tiles(const Params &p, Meet meet) {
+// Copies land in the order that they were asked for, and the first product needs only Q and one
+// block of K. So these named barriers make a block's first copies go Q, K, V. In a general kernel,
+// K has a page to look up and Q is first anyway.
+constexpr int QUERIES_ASKED = 8, KEYS_ASKED = 9;
+
+// A plain tile that is not drawn depends on no memory, so it is found while the kernel ahead ends.
+template <class S>
+DEVICE void find_tiles(const Params &p) {
     Ring<1> ring(shared_base() + S::TILE_RING_AT);
-    bool early = !S::GENERAL && !p.draws;
-    ring.init(1, 3);
-    __syncwarp();
-    if (!early)
-        meet(), wait_for_prior_grid();
+    if (S::GENERAL || p.draws)
+        wait_for_prior_grid();
     Schedule<S::GENERAL, true> schedule(p);
 #pragma unroll 1
     for (int count = 0;; count++, ring.advance()) {
@@ -34,8 +37,7 @@ DEVICE void find_tiles(const Params &p, Meet meet) {
             barrier_arrive(ring.full());
         }
         if (count == 0) {
-            if (early)
-                meet(), wait_for_prior_grid();
+            wait_for_prior_grid();
             release_next_grid();
         }
         if (!found)
@@ -45,19 +47,21 @@ DEVICE void find_tiles(const Params &p, Meet meet) {
 
 // A loader's place among the tiles.
 template <class S>
-struct TileReader : Ring<1> {
+struct TileReader {
     int count = 0;
 
-    DEVICE TileReader() : Ring<1>(shared_base() + S::TILE_RING_AT) {}
+    DEVICE Ring<1> ring() const { return Ring<1>(shared_base() + S::TILE_RING_AT, count); }
+    DEVICE void release_if(bool condition) const {
+        barrier_arrive_for_warp_if(condition, ring().empty());
+    }
 
     // A plain kernel's first tile may come before the kernel ahead has ended. `prefetch` may then
     // have L2 fetch its data: L2 stays coherent if the data changes. Loaders wait just before they
     // copy.
     template <class Prefetch>
     DEVICE bool next(const Params &p, Tile &t, Prefetch prefetch) {
-        wait_full();
+        ring().wait_full();
         t = S::published(count);
-        advance();
         if (count++ == 0) {
             if (S::GENERAL)
                 wait_for_prior_grid();
@@ -68,52 +72,36 @@ struct TileReader : Ring<1> {
     }
 };
 
-template <int STRIPS, int COLUMNS = 64>
-DEVICE void load_strips(uint32_t to, int strip_bytes, const tlf_tensor_map &map, uint32_t barrier,
-                        int head, int row, int outer, Keep keep) {
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
-        copy_box(to + strip * strip_bytes, map, barrier, COLUMNS * strip, head, row, outer, keep);
-}
-
-template <int STRIPS, int COLUMNS = 64>
-DEVICE void prefetch_strips(const tlf_tensor_map &map, int head, int row, int outer) {
-#pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
-        prefetch_box(map, COLUMNS * strip, head, row, outer);
-}
-
 template <class S>
 struct QueryLoader {
-    static constexpr int COLUMNS = S::FP8 ? 128 : 64;
+    using Row = Strips<S::K_STRIPS, S::FP8 ? 128 : 64>;
 
     const Params &p;
     const Tile &t;
-    Ring<S::Q_STAGES> ring{shared_base() + S::Q_RING_AT};
 
     DEVICE int outer() const { return S::GENERAL && p.batch.cu_seqlens_q ? 0 : t.sequence; }
 
-    DEVICE void prefetch() const {
-        prefetch_strips<S::K_STRIPS, COLUMNS>(p.q_map, t.head, t.q_start + t.query, outer());
-    }
+    DEVICE void prefetch() const { Row::prefetch(p.q_map, t.head, t.q_start + t.query, outer()); }
 
-    DEVICE void load(bool first) {
+    DEVICE void load(int tile) const {
+        Ring<S::Q_STAGES> ring(shared_base() + S::Q_RING_AT, tile);
         // With one stage, the consumers wait for this load.
-        if (S::Q_STAGES == 1 && !first && elect_one())
+        if (S::Q_STAGES == 1 && !S::WIDENS && tile && elect_one())
             prefetch();
         ring.wait_empty();
+        if (elect_one())
+            barrier_expect(ring.full(), p.pack.value * p.tile_queries.value * S::K_STRIPS * 128);
         if (!S::GENERAL)
             wait_for_prior_grid();
-        if (elect_one()) {
-            barrier_expect(ring.full(), p.pack.value * p.tile_queries.value * S::K_STRIPS * 128);
-            load_strips<S::K_STRIPS, COLUMNS>(shared_base() + ring.stage * S::Q_BYTES, S::Q_STRIP,
-                                              p.q_map, ring.full(), t.head, t.q_start + t.query,
-                                              outer(), Keep::NORMAL);
-        }
-        ring.advance();
+        if (elect_one())
+            Row::load(shared_base() + ring.stage * S::Q_BYTES, S::Q_STRIP, p.q_map, ring.full(),
+                      t.head, t.q_start + t.query, outer(), Keep::NORMAL);
+        if (!S::GENERAL && tile == 0)
+            named_arrive(QUERIES_ASKED, 64);
     }
 
-    DEVICE void finish() const {
+    DEVICE void finish(int tile) const {
+        Ring<S::Q_STAGES> ring(shared_base() + S::Q_RING_AT, tile);
         ring.wait_empty();
         if (elect_one())
             barrier_arrive(ring.full());
@@ -129,121 +117,101 @@ DEVICE void load_queries_or_gather(const Params &p, int warp) {
     Gatherer<S> gatherer = {p, t, warp};
 #pragma unroll 1
     while (tiles.next(p, t, [&] { queries.prefetch(); })) {
-        if (!S::gathers(p))
-            tiles.release();
+        tiles.release_if(!S::gathers(p));
         if (warp == 0)
-            queries.load(tiles.count == 1);
+            queries.load(tiles.count - 1);
 #pragma unroll 1
         for (int left = t.blocks - 1; S::gathers(p) && left >= 0; left--) {
-            barrier_arrive_for_warp_if(left == min(t.blocks - 1, LEAD), tiles.empty());
+            tiles.release_if(left == min(t.blocks - 1, LEAD));
             gatherer.load(S::Source::first_of(S::Source::block(p, t.first + left)));
         }
     }
     if (warp_index() == 0)
-        queries.finish();
+        queries.finish(tiles.count - 1);
     if (S::gathers(p))
         wait_for_copies();
 }
 
 // The same over an e4m3 cache. A tile's Q may have to wait for the last tile's last block, which
 // only the next load hands over.
-template <class T, class S>
+template <class S, class Widener>
 DEVICE void load_queries_and_widen(const Params &p, int warp) {
     TileReader<S> tiles;
     Tile t = {};
     QueryLoader<S> queries = {p, t};
-    Widener<T, S> widener(p, t, warp);
+    Widener widener(p, t, warp);
+    auto reread = [&] { // there are too few registers to keep the tile, or what follows from it
+        asm volatile("" : "+r"(tiles.count));
+        if (S::FP8)
+            t = S::published(tiles.count - 1);
+    };
 #pragma unroll 1
     while (tiles.next(p, t, [] {})) {
 #pragma unroll 1
-        for (int left = t.blocks - 1; left >= 0; left--) {
-            barrier_arrive_for_warp_if(left == min(t.blocks - 1, LEAD), tiles.empty());
+        for (int done = 0; done < t.blocks; done++) {
+            reread();
+            int left = t.blocks - 1 - done;
+            tiles.release_if(left == min(t.blocks - 1, LEAD));
             widener.load(S::Source::first_of(S::Source::block(p, t.first + left)));
-            if (warp == 0 && left == t.blocks - 1)
-                queries.load(true);
+            reread();
+            if (warp == 0 && done == 0)
+                queries.load(tiles.count - 1);
         }
     }
     widener.finish();
     if (warp == 0)
-        queries.finish();
+        queries.finish(tiles.count - 1);
 }
 
-// The warp that loads K, or V. It looks its pages up before it waits for a stage.
-template <class S, int BYTES>
-struct KeyLoader {
+// The warp that loads K, or V.
+template <class S, class Strips>
+DEVICE void load_keys(const Params &p, bool values) {
     using Source = typename S::Source;
-    static constexpr int STRIPS = BYTES / S::KV_STRIP;
-
-    const Params &p;
-    const bool values;
-    Ring<S::STAGES> ring{shared_base() + (values ? S::V_RING_AT : S::K_RING_AT)};
-    Tile t;
-
-    DEVICE const tlf_tensor_map &map() const { return values ? p.v_map : p.k_map; }
-    DEVICE int head() const { return tlf_quotient(t.head, p.group); }
-    DEVICE Keep keep() const { return t.streams ? Keep::BRIEFLY : Keep::NORMAL; }
-    DEVICE uint32_t stage() const {
-        return shared_base() + (values ? S::V_AT : S::K_AT) + ring.stage * BYTES;
-    }
-
-    DEVICE void load_rows(int key) const {
-        auto at = Source::in_rows(p, t, key);
-        ring.wait_empty();
-        if (!S::GENERAL)
-            wait_for_prior_grid();
-        if (elect_one()) {
-            barrier_expect(ring.full(), BYTES);
-            load_strips<STRIPS>(stage(), S::KV_STRIP, map(), ring.full(), head(), at.row, at.outer,
-                                keep());
+    const tlf_tensor_map &map = values ? p.v_map : p.k_map;
+    Ring<S::STAGES> ring(shared_base() + (values ? S::V_RING_AT : S::K_RING_AT));
+    TileReader<S> tiles;
+    Tile t = {};
+    auto prefetch = [&] {
+#pragma unroll 1
+        for (int i = 1; i <= min(t.blocks, S::STAGES) && t.keys; i++)
+            Strips::prefetch(map, tlf_quotient(t.head, p.group), (t.first + t.blocks - i) * S::KEYS,
+                             t.sequence);
+    };
+#pragma unroll 1
+    while (tiles.next(p, t, prefetch)) {
+        int lets_go = values ? t.blocks - 1 : min(t.blocks - 1, LEAD);
+#pragma unroll 1
+        for (int left = t.blocks - 1; left >= 0; left--, ring.advance()) {
+            tiles.release_if(left == lets_go);
+            if (S::LATENT && values)
+                continue;
+            uint32_t to =
+                values ? S::V_AT + ring.stage * S::V_BYTES : S::K_AT + ring.stage * S::K_BYTES;
+            bool first = tiles.count == 1 && left == t.blocks - 1;
+            int key = Source::first_of(Source::block(p, t.first + left));
+            load_block<S, Strips>(p, t, key, map, ring, shared_base() + to, [&] {
+                if (first && (values || !S::GENERAL))
+                    named_sync(values ? KEYS_ASKED : QUERIES_ASKED, 64);
+            });
+            if (first && !values && !S::LATENT)
+                named_arrive(KEYS_ASKED, 64);
         }
     }
-
-    // Each lane loads one segment.
-    DEVICE void load_segments(int key) const {
-        int row = lane_index() * p.segment;
-        typename Source::Place at = {};
-        if (row < S::KEYS)
-            at = Source::in_pages(p, t, key + row, p.segment);
-        ring.wait_empty();
-        if (elect_one())
-            barrier_expect(ring.full(), BYTES);
-        __syncwarp();
-        if (row < S::KEYS)
-            load_strips<STRIPS>(stage() + row * 128, S::KV_STRIP, map(), ring.full(), head(),
-                                at.row, at.outer, keep());
-        __syncwarp();
-    }
-
-    DEVICE void run() {
-        TileReader<S> tiles;
-        auto prefetch = [&] {
-            for (int i = 1; i <= min(t.blocks, S::STAGES) && t.keys; i++)
-                prefetch_strips<STRIPS>(map(), head(), (t.first + t.blocks - i) * S::KEYS,
-                                        t.sequence);
-        };
-#pragma unroll 1
-        while (tiles.next(p, t, prefetch)) {
-            int lets_go = values ? t.blocks - 1 : min(t.blocks - 1, LEAD);
-#pragma unroll 1
-            for (int left = t.blocks - 1; left >= 0; left--, ring.advance()) {
-                barrier_arrive_for_warp_if(left == lets_go, tiles.empty());
-                if (S::LATENT && values)
-                    continue;
-                int key = Source::first_of(Source::block(p, t.first + left));
-                Source::paged(p) ? load_segments(key) : load_rows(key);
-            }
-        }
-    }
-};
+}
 
 template <class T, class S>
 DEVICE void load_tiles(const Params &p, int warp) {
-    if constexpr (S::WIDENS)
-        load_queries_and_widen<T, S>(p, warp);
-    else if (warp == 0 || S::gathers(p))
+    using K = Strips<S::K_STRIPS>;
+    using V = Strips<S::V_BYTES / S::KV_STRIP>;
+    if constexpr (S::WIDENS) {
+        if constexpr (S::FP8)
+            if (!S::gathers(p))
+                return load_queries_and_widen<S, BoxWidener<S>>(p, warp);
+        load_queries_and_widen<S, Widener<T, S>>(p, warp);
+    } else if (warp == 0 || S::gathers(p))
         load_queries_or_gather<S>(p, warp);
-    else if (warp == 1 || S::K_BYTES == S::V_BYTES)
-        KeyLoader<S, S::K_BYTES>{p, warp == 2}.run();
+    else if (warp == 1 || std::is_same_v<K, V>)
+        load_keys<S, K>(p, warp == 2);
     else
-        KeyLoader<S, S::V_BYTES>{p, true}.run();
+        load_keys<S, V>(p, true);
 }

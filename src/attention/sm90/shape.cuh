@@ -42,12 +42,15 @@ struct Shape {
     static constexpr int V_RING_AT = K_RING_AT + !LATENT * Ring<STAGES>::BYTES;
     static constexpr int INBOX_BARRIERS_AT = V_RING_AT + Ring<STAGES>::BYTES;
     static constexpr int MAIL_RING_AT = INBOX_BARRIERS_AT + 4 * 8;
+    static constexpr int ROOM_RING_AT = MAIL_RING_AT + Ring<1>::BYTES;
     static constexpr int INBOXES_AT = TILES_AT + TLF_ATTENTION_CONTROL_BYTES, MAIL_AT = INBOXES_AT;
-    static_assert(MAIL_RING_AT + Ring<1>::BYTES <= INBOXES_AT, "the control words fit");
+    static_assert(ROOM_RING_AT + Ring<2>::BYTES <= INBOXES_AT, "the control words fit");
 
-    // Pages that are too small for TMA, and all of an e4m3 cache, are copied by every lane of a
-    // warp.
-    static DEVICE bool gathers(const Params &p) { return WIDENS || (GENERAL && !p.segment); }
+    // Pages that are too small for TMA, and an e4m3 cache under a q of 16 bits, are copied by every
+    // lane of a warp.
+    static DEVICE bool gathers(const Params &p) {
+        return (WIDENS && !FP8) || (GENERAL && !p.segment);
+    }
 
     static DEVICE uint32_t tile_slot(int count) {
         return shared_base() + TILES_AT + (unsigned)count % TILE_SLOTS * sizeof(Tile);

@@ -31,9 +31,6 @@ class Widener {
     bool pending = false;
     unsigned lane;
 
-    // Read anew for each block. What follows from it would not fit the registers if it were kept.
-    DEVICE void read_lane() { asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); }
-
     DEVICE int piece() const { return lane % LANES; }
     DEVICE int first_row() const { return warp * PART + lane / LANES; }
 
@@ -116,7 +113,7 @@ class Widener {
     }
 
     DEVICE void widen_block() {
-        read_lane();
+        lane = fresh_lane_index();
         Stages v_ring = ring;
         v_ring.barriers += S::V_RING_AT - S::K_RING_AT;
         if constexpr (!S::FP8)
@@ -134,7 +131,7 @@ class Widener {
 
     // Starts on one block, and hands over the one before.
     DEVICE void load(int key) {
-        read_lane();
+        lane = fresh_lane_index();
         typename Source::Place places[LOOKUPS];
         int first = key + warp * PART, last = min(first + PART, key + S::KEYS) - 1,
             next = room ^ pending;

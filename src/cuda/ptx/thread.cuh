@@ -25,6 +25,13 @@ DEVICE int lane_index() {
     return threadIdx.x % 32;
 }
 
+// Read anew at each call, for code whose registers could not keep what follows from it.
+DEVICE unsigned fresh_lane_index() {
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 // The shuffle tells the compiler that all lanes agree, so what follows from it stays in uniform
 // registers.
 template <class T>
