@@ -200,18 +200,15 @@ struct Attention {
             k_ring.release();
             k_ring.advance();
             barrier_arrive_for_warp_if(left == 0, q_ring.empty());
-            auto end_output = [&] {
-                wgmma_wait<0>();
-                pin(o), pin(weights);
-                v_ring.release();
-                v_ring.advance();
-            };
-            // With the wait behind a branch, the assembler cannot move it ahead of the softmax.
             Weights next;
-            if (!attempt(next))
-                return end_output(), false;
+            bool done = attempt(next);
             pin(next);
-            end_output();
+            wgmma_wait<0>(); // the same one in every warp, whether it is done or not
+            pin(o), pin(weights);
+            v_ring.release();
+            v_ring.advance();
+            if (!done)
+                return false;
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++)
                 weights[i] = next[i];
@@ -322,13 +319,15 @@ struct Attention {
             barrier_init(inbox_of(warp - 4).barrier, 1);
     }
 
-    // Every warp comes here once. The one that finds tiles uses no other's barriers, and so does
-    // not wait; only consumers use other blocks'.
+    // Every warp comes here once, before it uses another's barriers. The one that finds tiles uses
+    // none, and so has no need to wait for its own block.
     static DEVICE void meet(const Params &p, bool waits) {
         barrier_init_fence();
         waits ? sync_roles(THREADS) : named_arrive(0, THREADS);
-        if (MERGES && p.cluster > 1)
+        if (MERGES && p.cluster > 1) {
             cluster_arrive_relaxed();
+            cluster_wait();
+        }
     }
 
     static DEVICE void run(const Params &p) {
@@ -346,8 +345,6 @@ struct Attention {
             if (MOVES_REGISTERS)
                 grow_registers<CONSUMER_REGISTERS>();
             meet(p, true);
-            if (MERGES && p.cluster > 1)
-                cluster_wait();
             if constexpr (S::WIDE)
                 if (warp >= 8) {
                     named_sync(BEGUN, 2 * WARPGROUP);
