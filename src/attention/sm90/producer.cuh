@@ -192,6 +192,10 @@ DEVICE void load_keys(const Params &p, bool values) {
             load_block<S, Strips>(p, t, key, map, ring, shared_base() + to, [&] {
                 if (first && (values || !S::GENERAL))
                     named_sync(values ? KEYS_ASKED : QUERIES_ASKED, 64);
+                // Out of L2, the second block comes in time even if it waits for Q to land.
+                if (!S::GENERAL && p.prefetches && !values && tiles.count == 1 &&
+                    left == t.blocks - 2)
+                    Ring<S::Q_STAGES>(shared_base() + S::Q_RING_AT).wait_full();
             });
             if (first && !values && !S::LATENT)
                 named_arrive(KEYS_ASKED, 64);
