@@ -117,8 +117,9 @@ static Logit logit_of(const Query *query, int64_t key) {
     Sum sum = dot(query->q, k, query->dim);
     /* One product may dominate, and then every 16-deep tensor-core step can truncate a full ulp. */
     double share = 0x1p-23 * (8 + (double)query->dim / 8);
+    /* FP8 tensor cores cut each addend to about 14 bits, and addends of one sign all err alike. */
     if (args->q.dtype == TLF_E4M3 && args->exec.backend == TLF_CUDA)
-        share = 0x1p-9; /* FP8 tensor cores cut each addend to about 14 bits */
+        share = 0x1p-16 * fmax((double)query->dim, 128);
     Logit logit = {query->scale * sum.value, share * fabs(query->scale) * sum.magnitude};
     if (args->softcap > 0) {
         logit.value = args->softcap * tanh(logit.value / args->softcap);
