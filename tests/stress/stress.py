@@ -46,7 +46,7 @@ BAD_STEP = (
 # several tiles, and lengths, pages, lists, group ends and expert ids that are out of range.
 ROUNDS = {
     "attention-dense": (
-        "--batch 30 --heads 10 --seq-q 40 --seq-k 130 --dim 128",
+        "--batch 30 --heads 10 --seq-q 40 --seq-k 300 --dim 128 --data outliers",
         "sm90_d128_q128_k128_plain,splits=1;sm90_d128_q64_k64_general,splits=1",
     ),
     "attention-ragged": (
@@ -75,9 +75,14 @@ ROUNDS = {
         BAD_STEP + "--dim 576 --latent --page 1",
         "sm90_d576_q64_k64_general,queue=2,balance=2",
     ),
+    "attention-bad-light": (
+        BAD_STEP + "--dim 128 --page 3 --kv-dtype e4m3 --dtype bf16",
+        "sm90_d128_q16_k128_light,splits=2;sm90_d128_q16_k128_light,balance=2",
+    ),
     "gemm-bad": (
         "--m 100 --groups 7 --ends bad --n 136 --k 512 --format int4 --prepacked 2",
-        "sm90_t96_r256_int4,splits=2;sm90_t96_r256_int4,queue=2;sm80_t16_r64_int4",
+        "sm90_t96_r256_int4,splits=2;sm90_t96_r256_int4,queue=2;sm90_t8_narrow_int4;"
+        "sm80_t16_r64_int4",
     ),
     "gemm-grouped": (
         "--group-rows 200,70,100,250,10,130,180,60 --n 4608 --k 256 --prepacked 2 --precision fp8",
