@@ -61,7 +61,7 @@ static bool try_problem(tlf_operator op, const char *name, tlf_dtype dtype) {
 static void try_variant(tlf_operator op, const char *name, int trials) {
     for (tlf_dtype dtype = TLF_F16; dtype <= TLF_BF16; dtype++) {
         int ran = 0;
-        for (int i = 0; i < trials; i++)
+        for (int i = 0; i < (ran ? trials : 20 * trials); i++)
             ran += try_problem(op, name, dtype);
         if (!ran)
             fail_at(HERE, "no random problem suits %s", name ? name : "the default");
