@@ -30,7 +30,7 @@ extern "C" {
 #define TLF_API __attribute__((visibility("default")))
 
 #define TLF_VERSION_MAJOR 0
-#define TLF_VERSION_MINOR 1
+#define TLF_VERSION_MINOR 2
 #define TLF_VERSION_PATCH 0
 
 /* The version of the loaded library, as "major.minor.patch". */
