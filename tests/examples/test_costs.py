@@ -30,7 +30,7 @@ def test_a_fit_finds_the_picks_of_moved_costs(model, operator, tmp_path):
     start, rng, lines = model.values, np.random.default_rng(0), []
     searches = {case: model.search(case) for case in cases.draw(operator, 60, seed=1)}
     names = {case: shortlist(model.offers(search), 16) for case, search in searches.items()}
-    model.set(start * np.exp(rng.normal(0, 0.3, len(start))))
+    model.set(start * np.exp(rng.normal(0, 0.4, len(start))))
     for case, search in searches.items():
         costs, unit = model.offers(search), rng.uniform(0.5, 2) / 1700
         lines.append(line(case, {name: unit * costs[name] for name in names[case]}))
