@@ -37,6 +37,8 @@ OPERATORS = {"attention": "attention", "gemm": "nvfp4", "moe": "nvfp4", "bsr": "
 CONVERSIONS = ("merge", "quantize", "dequantize", "repack", "norm", "append")
 # Processes, and threads in each, for the random cases. Attention's reference is the slowest.
 SHARDS = {"attention": (5, 4), "gemm": (3, 2), "moe": (3, 2), "bsr": (3, 2)}
+# Processes for the Hopper variants' tiny cases. Those of experts run only on the library's choice.
+SANITIZED_SHARDS = {"attention": 3, "gemm": 1, "moe": 0, "bsr": 1}
 SANITIZER_EXIT = 9
 BAD_STEP = (
     "--batch 150 --heads 2 --kv-heads 1 --seq-q 70 --seq-k 200 --causal --varlen q --decodes 0.9 "
@@ -173,13 +175,15 @@ def sanitizer_jobs(options, tool, variants):
 
     for operator in OPERATORS:
         if hopper := [name for name in variants[operator] if name.startswith("sm90")]:
-            if operator != "moe":  # its tiny cases run only on the library's choice
-                yield job(operator, operator, "--variant", ";".join(hopper))
+            shards = SANITIZED_SHARDS[operator]
+            for i in range(shards):
+                yield job(f"{operator}-{i}", operator, "--variant", ";".join(hopper[i::shards]))
             for name, (case, names) in ROUNDS.items():
                 if name.startswith(operator):
                     yield job(name, operator, *case.split(), "--variant", names)
     yield job("auto", "--variant", "auto")
-    yield job("portable", "--variant", "all", TILEFISH_ARCH="sm80")
+    for operator in OPERATORS:
+        yield job(f"portable-{operator}", operator, "--variant", "all", TILEFISH_ARCH="sm80")
 
 
 def eager_job(options, parts):
