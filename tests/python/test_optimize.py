@@ -156,7 +156,7 @@ def test_a_static_step_compiles_whole_and_once(device, side):
     (model, wide), (ids, mask), graphs = pair("qwen3", device, None), batch(side), []
     optimize(model)
     if side is None:
-        model(ids, output_hidden_states=True)  # which leaves transformers' hooks behind
+        model(ids.to(device), output_hidden_states=True)  # which leaves transformers' hooks behind
     torch.compiler.reset()
 
     def backend(graph, inputs):
