@@ -61,6 +61,7 @@ class Race:
         cache = self.first["options"].get("kv_cache_dtype")
         settings = [
             _MODELS.get(self.record["model"], self.record["model"]),
+            f"against {_WEIGHTS[self.peers[0].split('-')[0]]}",
             "vLLM's defaults" if self.record["defaults"] else "lean settings",
             *[f"cache in {cache}"] * bool(cache),
         ]
