@@ -12,7 +12,7 @@ set(flags "--commit abc --tilefish '${MOCK}' --results '${folder}' --logs '${fol
 string(APPEND flags " --seconds 600 --sanitizer '${CMAKE_CURRENT_LIST_DIR}/mock_sanitizer.sh'")
 
 expect("random memcheck ${flags}" 0 "random +passed .* attention cases" "passed .* 0 reports")
-expect_fault(race "racecheck ${flags}" 1 "racecheck +failed .* 4 reports")
+expect_fault(race "racecheck ${flags}" 1 "racecheck +failed .* 10 reports")
 expect_fault(detached "initcheck ${flags}" 1 "no summary")
 expect_fault(hang "synccheck ${flags} --seconds 1" 1 "incomplete" "ran out of time")
 
