@@ -347,10 +347,7 @@ static const char *const fixed[] = {
 
 static const ListedCase tiny[] = {
     {SMALL "--tokens 3 --experts 4 --top-k 2 --bad-ids --bias f32", ""},
-    /* Too large for the narrow GEMM, since initcheck misses what TMA stored: docs/stress.md. */
-    {"--tokens 400 --top-k 3 --hidden 544 --inner 96 --experts 4 --format mxfp4 --prepacked 2 "
-     "--precision fp8 --weights-first",
-     ""},
+    {SMALL "--tokens 5 --experts 4 --top-k 3 --format mxfp4 --precision fp8 --weights-first", ""},
     {"--tokens 260 --top-k 8 --hidden 32 --inner 32 --experts 5 --total-experts 40 --no-gate "
      "--format int4 --prepacked 2",
      ""},

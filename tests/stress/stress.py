@@ -44,6 +44,12 @@ BAD_STEP = (
     "--batch 150 --heads 2 --kv-heads 1 --seq-q 70 --seq-k 200 --causal --varlen q --decodes 0.9 "
     "--zero-rows --kv-lengths random --bad-indices "
 )
+FP8_EXPERTS = (
+    "--hidden 544 --inner 96 --experts 4 --top-k 3 --format mxfp4 --prepacked 2 --precision fp8 "
+)
+FP8_VARIANT = "sm90_t256_r128_mxfp4_fp8"
+# initcheck does not see stores by TMA, and in this case a later kernel loads what they wrote.
+UNSEEN = {("initcheck", "moe-fp8-boxed")}
 # What the tiny cases lack, with the variants to run it: thread blocks of an H100 that each take
 # several tiles, and lengths, pages, lists, group ends and expert ids that are out of range.
 ROUNDS = {
@@ -94,6 +100,8 @@ ROUNDS = {
         "--tokens 600 --hidden 1024 --inner 128 --experts 20 --prepacked 2 --bad-ids",
         "sm90_t256_r128_nvfp4,queue=2",
     ),
+    "moe-fp8-few": (FP8_EXPERTS + "--tokens 5", FP8_VARIANT),
+    "moe-fp8-boxed": (FP8_EXPERTS + "--tokens 400", FP8_VARIANT),
     "bsr-random": (
         "--m 4608 --n 2048 --k 512 --block 128 --sparsity 0.5 --pattern random",
         "sm90_h128_n256,cluster=2;sm90_h128_n256,queue=2;sm90_h64x4_n128,cluster=2",
@@ -179,7 +187,7 @@ def sanitizer_jobs(options, tool, variants):
             for i in range(shards):
                 yield job(f"{operator}-{i}", operator, "--variant", ";".join(hopper[i::shards]))
             for name, (case, names) in ROUNDS.items():
-                if name.startswith(operator):
+                if name.startswith(operator) and (tool, name) not in UNSEEN:
                     yield job(name, operator, *case.split(), "--variant", names)
     yield job("auto", "--variant", "auto")
     for operator in OPERATORS:
