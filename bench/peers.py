@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--match", type=_pattern, default="", metavar="REGEX", help="run only these rows")
     add("--contenders", type=_pattern, default="", metavar="REGEX", help="and these contenders")
     add("--random", type=int, metavar="SEED",
-        help="run attention-random, on serving batches drawn from this seed")
+        help="run the -random suites, on shapes drawn from this seed")
     add("--quick", action="store_true",
         help="time only Tilefish, against the peers' times in --output, and write nothing")
     add("--variant", nargs="+", action="extend", default=[], metavar="VARIANT",
@@ -89,7 +89,7 @@ def main() -> int:
         from harness import precompile  # which needs PyTorch
 
         suites = (SUITES[name].rows for name in runner.chosen_suites(arguments))
-        return precompile.run(suites, arguments.match)
+        return precompile.run(suites, arguments.match, arguments.random or 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the worker is ended
     return runner.run(arguments)
 

@@ -12,9 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from .problem import Options
 
 
-def jobs(suites: Iterable[str], match: str) -> list[Callable[[], None]]:
+def jobs(suites: Iterable[str], match: str, seed: int = 0) -> list[Callable[[], None]]:
     """Each once, for the rows of these `module:function` whose names match."""
-    rows = (row for suite in suites for row in pkgutil.resolve_name(suite)(Options()))
+    rows = (row for suite in suites for row in pkgutil.resolve_name(suite)(Options(seed)))
     return [*dict.fromkeys(j for row in rows if re.search(match, row.name) for j in row.compiles)]
 
 
@@ -26,9 +26,9 @@ def _failure(job: Callable[[], None]) -> str | None:
     return None
 
 
-def run(suites: Iterable[str], match: str) -> int:
+def run(suites: Iterable[str], match: str, seed: int) -> int:
     """Returns 1 if a job failed."""
-    wanted, began = jobs(suites, match), time.monotonic()
+    wanted, began = jobs(suites, match, seed), time.monotonic()
     processes = max(1, len(os.sched_getaffinity(0)) - 2)
     failed: Counter[str] = Counter()
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:

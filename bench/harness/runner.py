@@ -10,7 +10,7 @@ from argparse import Namespace
 from itertools import groupby
 from pathlib import Path
 
-from suites import FORMER, HOPPER, SUITES
+from suites import DRAWN, FORMER, HOPPER, SUITES
 
 from . import record
 from .console import Console
@@ -41,7 +41,7 @@ def _git_commit() -> str:
 
 def chosen_suites(arguments: Namespace) -> list[str]:
     names = [FORMER.get(name, name) for name in arguments.suite or ()]
-    names += ["attention-random"] * (arguments.random is not None)
+    names += DRAWN * (arguments.random is not None)
     if names:
         return list(dict.fromkeys(names))
     capability = _gpu("compute_cap")

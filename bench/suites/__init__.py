@@ -24,10 +24,13 @@ SUITES = {
     "accuracy": Suite("suites.accuracy:rows", f"^(?!.*{_SPARSE})"),
     "eager": Suite("suites.attention.eager:rows", _ATTENTION),
     "attention-random": Suite("suites.attention.drawn:rows", _ATTENTION),
+    "gemm-random": Suite("suites.gemm.drawn:rows", _GEMM),
+    "bsr-random": Suite("suites.sparse.rows:drawn_rows", _SPARSE),
     "portable": Suite("suites.portable:rows", "^(?!.*sm90)"),
     "cpu": Suite("suites.cpu:rows", "^$"),
 }
-HOPPER = [name for name in SUITES if name not in ("attention-random", "portable", "cpu")]
+DRAWN = [name for name in SUITES if name.endswith("-random")]
+HOPPER = [name for name in SUITES if name not in (*DRAWN, "portable", "cpu")]
 
 # Means against one kind of peer: a group of rows, a form of Tilefish, and a pattern for the peers
 # or another form of Tilefish.
@@ -41,6 +44,10 @@ COMPARISONS = {
         ("128 tokens and up", "tilefish x FP8", "Humming.*FP8"),
     ),
     "experts": (("uniform routing", "tilefish x FP8", "tilefish"),),
+    "gemm-random": (
+        ("linears", "tilefish", "Marlin|Humming$"),
+        ("512 to 8192 tokens", "tilefish x FP8", "cuBLASLt FP8"),
+    ),
 }
 
 # Released names, and the suites that took over their rows.

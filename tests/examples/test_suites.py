@@ -13,12 +13,13 @@ from harness.problem import FP16, Options, Problem, by_row, installed
 from harness.record import ALONE, OURS, TWO_GEMMS
 from render.performance import SHOWN
 from render.readme import HEADLINES
-from suites import COMPARISONS, FORMER, SUITES, accuracy, cpu
+from suites import COMPARISONS, DRAWN, FORMER, SUITES, accuracy, cpu
 from suites.attention import drawn, eager
 from suites.attention import rows as attention
 from suites.attention.pytorch import sdpa_contenders
 from suites.attention.rows import MLA, decode, dense, mixed, server_peers
 from suites.attention.step import Inputs, Step
+from suites.gemm import drawn as drawn_gemms
 from suites.gemm import experts, humming, linear, nvfp4
 from suites.gemm.weights import Weights
 from suites.layers import end_to_end, stack
@@ -166,6 +167,22 @@ def test_drawn_batches_follow_the_seed_and_are_valid():
         assert s.heads % s.kv_heads == 0 and s.nbytes() < 2 << 30
     row = measure(attention.problem(min(every, key=Step.nbytes), server_peers, CPU))
     assert OURS in row["us"]
+
+
+@pytest.mark.parametrize("suite", DRAWN)
+def test_two_seeds_draw_no_common_row(suite):
+    def shapes(seed):
+        rows = pkgutil.resolve_name(SUITES[suite].rows)(Options(seed))
+        return [row.name.partition(" ")[2] for row in rows]
+
+    assert shapes(1) == shapes(1) and not set(shapes(1)) & set(shapes(2))
+
+
+def test_drawn_linears_lie_in_their_groups():
+    for row in (row for seed in range(20) for row in drawn_gemms.rows(Options(seed))):
+        if "linears" in row.groups:
+            (m, n, k, _), (low, high) = row.make.args, re.findall(r"\d+", row.groups[1])
+            assert int(low) <= m <= int(high) and n % 256 == k % 128 == 0
 
 
 def test_routings_are_as_named():

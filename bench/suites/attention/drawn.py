@@ -1,4 +1,4 @@
-"""Serving batches drawn from a seed, on which nothing has been tuned."""
+"""Attention's steps drawn from a seed, on which nothing has been tuned."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -7,10 +7,11 @@ from typing import Any
 
 from harness.problem import Options, Row
 
-from .rows import decode, mixed, problem, prompts, server_peers
+from .rows import MLA, decode, dense, mixed, problem, prompts, server_peers
 from .step import Step
 
-KINDS = ("decode",) * 6 + ("speculative",) * 2 + ("mixed",) * 4 + ("prefill",) * 2
+SERVING = ("decode",) * 6 + ("speculative",) * 2 + ("mixed",) * 4 + ("prefill",) * 2
+SPECIAL = ("FP8 decode", "MLA decode", "FP8 prefill", "dims 160 and 192")
 HEADS = ((32, 8), (64, 8), (40, 8), (28, 4), (32, 4), (16, 2), (24, 8), (8, 1), (16, 16))
 MOST_BYTES = 1 << 30  # of keys and values, before the shortest are lengthened
 
@@ -47,8 +48,25 @@ def step(kind: str, label: str, draw: random.Random) -> Step:
     return decode(f"{title} {spread}" + f" q{count}" * (count > 1), keys, count, **shape)
 
 
+def special_step(kind: str, label: str, draw: random.Random) -> Step:
+    heads, kv_heads = draw.choice(HEADS)
+    if kind == "FP8 decode":
+        spread, keys = _lengths(draw, MOST_BYTES // (2 * kv_heads * 128))
+        name = f"{label} h{heads}/{kv_heads} fp8 decode {spread}"
+        return decode(name, keys, heads=heads, kv_heads=kv_heads, fp8=True)
+    if kind == "MLA decode":
+        heads = draw.choice((16, 32, 64, 128))
+        spread, keys = _lengths(draw, MOST_BYTES // (2 * MLA["dim"]))
+        return decode(f"{label} h{heads} mla decode {spread}", keys, heads=heads, **MLA)
+    fp8, causal = kind == "FP8 prefill", draw.random() < 0.7
+    dim, tokens = 128 if fp8 else draw.choice((160, 192)), round(2 ** draw.uniform(10, 13))
+    batch, title = draw.randint(1, 16384 // tokens), f"{label} {'fp8' if fp8 else 'dense'} {{}}"
+    return dense(batch, tokens, heads, kv_heads, dim, causal, title, fp8=fp8)
+
+
 def rows(options: Options) -> Iterator[Row]:
     draw = random.Random(options.seed)
-    for number, kind in enumerate(KINDS):
-        drawn = step(kind, f"{options.seed}.{number}", draw)
-        yield Row(drawn.name, ("serving",), partial(problem, drawn, server_peers))
+    for number, kind in enumerate(SERVING + SPECIAL * 4):
+        make, group = (special_step, kind) if kind in SPECIAL else (step, "serving")
+        drawn = make(kind, f"{options.seed}.{number}", draw)
+        yield Row(drawn.name, (group,), partial(problem, drawn, server_peers))

@@ -97,7 +97,7 @@ def _humming_kernels(model: Model, tokens: int, form: Form, kind: str) -> list[h
     return [humming.Kernel(n, k, model.local, form, expected, kind) for n, k in shapes]
 
 
-def _compiles(model: Model, tokens: int, *forms: Form) -> list[Job]:
+def compiles(model: Model, tokens: int, *forms: Form) -> list[Job]:
     jobs: list[Job] = []
     for form in forms:
         jobs += [humming.Preparation(model.hidden, form, top=top) for top in (0, model.top)]
@@ -273,16 +273,16 @@ def rows(_: Options) -> Iterator[Row]:
     for name, model in MODELS.items():
         for tokens in TOKENS:
             make = partial(problem, model, tokens, "uniform")
-            compiles = _compiles(model, tokens, *humming.FORMS)
-            yield Row(f"{name} M={tokens}", ("uniform routing",), make, compiles)
+            jobs = compiles(model, tokens, *humming.FORMS)
+            yield Row(f"{name} M={tokens}", ("uniform routing",), make, jobs)
         for skew, tokens in product(SKEWS, SKEWED_TOKENS):
             make = partial(problem, model, tokens, skew)
-            compiles = _compiles(model, tokens, *humming.FORMS)
-            yield Row(f"{name} {skew} M={tokens}", ("skewed routing",), make, compiles)
+            jobs = compiles(model, tokens, *humming.FORMS)
+            yield Row(f"{name} {skew} M={tokens}", ("skewed routing",), make, jobs)
         if format := FORMATS.get(name):
             make = partial(in_format, format, model, 128)
-            compiles = _compiles(model, 128, Form(format))
-            yield Row(f"{name} {format} M=128", ("other formats",), make, compiles)
+            jobs = compiles(model, 128, Form(format))
+            yield Row(f"{name} {format} M=128", ("other formats",), make, jobs)
     for name, model in OTHER_MODELS.items():
         for tokens in OTHER_TOKENS:
             make = partial(against_its_gemms, model, tokens)

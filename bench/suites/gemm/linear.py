@@ -156,7 +156,7 @@ def _humming_kernels(m: int, n: int, k: int, forms: Iterable[Form]) -> Iterator[
             yield humming.Kernel(n, k, 0, form, m, pdl=True)
 
 
-def _compiles(m: int, n: int, k: int, *forms: Form) -> list[Job]:
+def compiles(m: int, n: int, k: int, *forms: Form) -> list[Job]:
     quantisers = [humming.Preparation(k, form) for form in forms if form.precision == "fp8"]
     return [*quantisers, *_humming_kernels(m, n, k, forms)]
 
@@ -199,12 +199,12 @@ def rows(_: Options) -> Iterator[Row]:
         for m in tokens:
             group = next(title for most, title in GROUPS.items() if m <= most)
             groups = "all", group, *["128 tokens and up"] * (m >= 128)
-            compiles = _compiles(m, n << gate, k, *humming.FORMS)
-            yield Row(f"{name} M={m}", groups, partial(problem, m, n, k, gate), compiles)
+            jobs = compiles(m, n << gate, k, *humming.FORMS)
+            yield Row(f"{name} M={m}", groups, partial(problem, m, n, k, gate), jobs)
         for format, m in product(FORMATS, FORMAT_TOKENS * (name in FORMAT_LINEARS)):
             make = partial(in_format, format, m, n, k, gate)
-            compiles = _compiles(m, n << gate, k, *FORMATS[format])
-            yield Row(f"{name} {format} M={m}", ("other formats",), make, compiles)
+            jobs = compiles(m, n << gate, k, *FORMATS[format])
+            yield Row(f"{name} {format} M={m}", ("other formats",), make, jobs)
         for m in FORMAT_TOKENS * (name in FORMAT_LINEARS):
             make = partial(in_version_1, m, n, k, gate)
             yield Row(f"{name} prepack 1 M={m}", ("prepack version 1",), make)

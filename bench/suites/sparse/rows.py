@@ -1,5 +1,6 @@
 """Block-sparse products, against dense cuBLAS on the same matrix and two sparse peers."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -164,3 +165,13 @@ def sweep_rows(_: Options) -> Iterator[Row]:
         for sparsity in (0.25, 0.5, 0.7, 0.9):
             shape = Shape(block, sparsity, "random")
             yield Row(str(shape), (), partial(against_dense, shape))
+
+
+def drawn_rows(options: Options) -> Iterator[Row]:
+    draw = random.Random(options.seed)
+    for group, columns in (("8 to 64 columns", (8, 65, 8)), ("many columns", (512, 8193, 128))):
+        for _ in range(4):
+            block, sparsity = draw.choice((32, 64, 128)), draw.uniform(0.6, 0.9)
+            m, k = (draw.randrange(3072, 12289, 128) for _ in range(2))
+            shape = Shape(block, sparsity, "random", draw.randrange(*columns), m, k, BF16)
+            yield Row(f"{options.seed}: {shape}", (group,), partial(against_dense, shape))
