@@ -5,7 +5,6 @@
 #include "cuda/ptx/shared.cuh"
 #include "decode.h"
 #include "model.h"
-#include "ptx.cuh"
 
 namespace model {
 
@@ -20,6 +19,12 @@ struct Block {
 };
 
 static_assert(sizeof(Block) <= MODEL_BLOCK_BYTES);
+
+DEVICE uint32_t shared_bytes() {
+    uint32_t bytes;
+    asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+    return bytes;
+}
 
 // The model's shared memory is the block's last.
 template <class T>
@@ -65,7 +70,7 @@ DEVICE void await(Condition holds, model_refusal otherwise, int patience = 1) {
 }
 
 DEVICE void wait(uint32_t barrier, uint32_t parity) {
-    await([&] { return phase_has_ended(barrier, parity); }, STALLED);
+    await([&] { return barrier_has_ended(barrier, parity); }, STALLED);
     debts() |= SYNCED;
 }
 

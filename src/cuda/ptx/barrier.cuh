@@ -48,6 +48,17 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
+// Whether that wait would pass at once.
+DEVICE bool barrier_has_ended(uint32_t barrier, uint32_t parity) {
+    int ended;
+    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.b32 %0, 1, 0, p;\n}"
+                 : "=r"(ended)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return ended;
+}
+
 // The nvcc whose machine code was read where a kernel orders less than PTX asks.
 #define TLF_CHECKED_COMPILER (__CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0)
 

@@ -1,5 +1,5 @@
-// Asynchronous copies from global to shared memory. Each counts its bytes on a barrier.
-// Tensor coordinates are innermost first.
+// Asynchronous copies from global to shared memory. Boxes and runs of bytes count theirs on a
+// barrier. Tensor coordinates are innermost first.
 #pragma once
 
 #include "cuda/ptx/thread.cuh"
@@ -78,6 +78,16 @@ DEVICE void copy_async(uint32_t to, const void *from, bool valid, Keep keep) {
         "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;\n}" ::"r"(to),
         "l"(from), "r"((int)valid), "l"((uint64_t)keep)
         : "memory");
+}
+
+// 16 bytes from `first + step * step_bytes`, if the step comes before `end`. L2 keeps them briefly.
+DEVICE void copy_step_async(uint32_t to, const void *first, int step, int end,
+                            uint32_t step_bytes) {
+    asm volatile("{\n.reg .pred p;\n.reg .b64 from;\nsetp.lt.s32 p, %2, %3;\n"
+                 "mad.wide.u32 from, %2, %4, %1;\n"
+                 "@p cp.async.cg.shared.global.L2::cache_hint [%0], [from], 16, %5;\n}" ::"r"(to),
+                 "l"(first), "r"(step), "r"(end), "r"(step_bytes), "l"((uint64_t)Keep::BRIEFLY)
+                 : "memory");
 }
 
 // Arrives once this thread's copy_word() and copy_async() calls have landed.

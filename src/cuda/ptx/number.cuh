@@ -127,13 +127,6 @@ DEVICE float load_float(const void *data, int dtype, int64_t index) {
     return TLF_BY_16_BIT_TYPE(dtype, f16::widen(bits), bf16::widen(bits));
 }
 
-DEVICE void store_float(void *data, int dtype, int64_t index, float value) {
-    if (dtype == TLF_F32)
-        ((float *)data)[index] = value;
-    else
-        ((uint16_t *)data)[index] = (uint16_t)pack_as(dtype, value, 0);
-}
-
 constexpr float LOG2_E = 1.44269504088896340736f;
 constexpr float LN_2 = 0.69314718055994530942f;
 constexpr float INFINITE = __builtin_huge_valf();

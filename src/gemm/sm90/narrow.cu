@@ -9,30 +9,11 @@
 // block of the next launch can join the workers, and keeps DRAM busy between the two.
 #include "cuda/ptx/async.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sm90/narrow.h"
 #include "gemm/weights.cuh"
-
-DEVICE bool barrier_has_ended(uint32_t barrier, uint32_t parity) {
-    int ended;
-    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-                 "selp.b32 %0, 1, 0, p;\n}"
-                 : "=r"(ended)
-                 : "r"(barrier), "r"(parity)
-                 : "memory");
-    return ended;
-}
-
-// 16 bytes from `first + step * step_bytes`, if the step comes before `end`.
-DEVICE void copy_step_async(uint32_t to, const void *first, int step, int end,
-                            uint32_t step_bytes) {
-    asm volatile("{\n.reg .pred p;\n.reg .b64 from;\nsetp.lt.s32 p, %2, %3;\n"
-                 "mad.wide.u32 from, %2, %4, %1;\n"
-                 "@p cp.async.cg.shared.global.L2::cache_hint [%0], [from], 16, %5;\n}" ::"r"(to),
-                 "l"(first), "r"(step), "r"(end), "r"(step_bytes), "l"((uint64_t)Keep::BRIEFLY)
-                 : "memory");
-}
 
 // Keeps ptxas from putting any part of a value in a uniform register. With such a part in its
 // shared address, a cp.async that has a cache policy is assembled wrongly.

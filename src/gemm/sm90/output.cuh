@@ -153,19 +153,6 @@ DEVICE void fetch_terms(const Params &p, const Tile &t, int storer) {
                            __float_as_uint(scales[i]));
 }
 
-// Closing a group is slow, so a tile's boxes all go in one.
-DEVICE void store_box_in_group(const tlf_tensor_map &map, uint32_t from, int x, int y, int z) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(
-            &map),
-        "r"(from), "r"(x), "r"(y), "r"(z)
-        : "memory");
-}
-
-DEVICE void close_box_group() {
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
 // These are the tile's own_chunks() that are boxed_chunks().
 template <class S>
 DEVICE void send_output(const Params &p, const Tile &t, int storer, const Stages &ring) {
