@@ -247,7 +247,7 @@ const Operator quantize_operator = {
 
 static tlf_status prepack_input(Job *job) {
     const ConvertState *s = job->state;
-    return fp4_prepack(job, &s->in);
+    return fp4_prepack(job, &s->in, 1);
 }
 
 static const char *dequantize_describe(Job *job) {

@@ -136,8 +136,12 @@ tlf_status fp4_repack(const Job *job, tlf_matrix from, tlf_matrix to) {
     return tlf_repack(&args);
 }
 
-tlf_status fp4_prepack(const Job *job, const Fp4Matrix *x) {
-    return x->packed ? fp4_repack(job, in_layout(x, TLF_PLAIN, 0), fp4_operand(x, 0)) : TLF_OK;
+tlf_status fp4_prepack(const Job *job, const Fp4Matrix *matrices, int count) {
+    tlf_status status = TLF_OK;
+    for (const Fp4Matrix *x = matrices; x < matrices + count && status == TLF_OK; x++)
+        if (x->packed)
+            status = fp4_repack(job, in_layout(x, TLF_PLAIN, 0), fp4_operand(x, 0));
+    return status;
 }
 
 double fp4_bytes_per_matrix(const Fp4Matrix *x) {

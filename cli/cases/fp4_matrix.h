@@ -62,8 +62,8 @@ typedef struct {
 /* Adds the arrays for the fields above, which the caller has set. For ROLE_OUTPUT, the arrays that
  * the layout does not use are absent. Returns NULL, or why there is no such matrix. */
 const char *fp4_describe(Job *job, Fp4Matrix *x, Role role);
-/* Does nothing unless the matrix is prepacked. */
-tlf_status fp4_prepack(const Job *job, const Fp4Matrix *x);
+/* Makes the prepacks of those matrices that have one. */
+tlf_status fp4_prepack(const Job *job, const Fp4Matrix *matrices, int count);
 tlf_status fp4_repack(const Job *job, tlf_matrix from, tlf_matrix to);
 
 /* For HOST_SET this is always plain. */

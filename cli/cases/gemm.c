@@ -290,10 +290,7 @@ static void expect(Job *job) {
 
 static tlf_status derive(Job *job) {
     const GemmState *s = job->state;
-    tlf_status status = TLF_OK;
-    for (int which = 0; which < MATRICES && status == TLF_OK; which++)
-        status = fp4_prepack(job, &s->matrices[which]);
-    return status;
+    return fp4_prepack(job, s->matrices, MATRICES);
 }
 
 static tlf_status query(Job *job, tlf_call_info *info) {

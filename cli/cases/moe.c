@@ -253,10 +253,7 @@ static void expect(Job *job) {
 
 static tlf_status derive(Job *job) {
     const MoeState *s = job->state;
-    tlf_status status = TLF_OK;
-    for (int which = 0; which < PRODUCTS && status == TLF_OK; which++)
-        status = fp4_prepack(job, &s->matrices[which]);
-    return status;
+    return fp4_prepack(job, s->matrices, PRODUCTS);
 }
 
 static tlf_status query(Job *job, tlf_call_info *info) {
