@@ -26,6 +26,13 @@ static void damage(call *c) {
         *wide[between(0, TLF_COUNT(wide) - 1)] = value;
 }
 
+static void add_batch(tlf_gemm_args *g) {
+    int64_t batch = up_to(64), m = g->a.shape[0];
+    g->a = TENSOR(g->a.dtype, batch, m, g->a.shape[1]);
+    g->a_scale = (tlf_tensor){0};
+    g->out = TENSOR(g->out.dtype, batch, m, g->out.shape[1]);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     static const char *const keys[] = {"splits", "cluster", "stages", "band",
                                        "queue",  "tokens",  NULL};
@@ -33,6 +40,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     tlf_dtype dtype = between(TLF_F16, TLF_BF16);
     bool layer = one_in(2), forced = one_in(2), damaged = one_in(4);
     call c = (layer ? random_experts : random_layer)(dtype);
+    if (!layer && !c.matrix_gemm.ends.dtype && one_in(4))
+        add_batch(&c.matrix_gemm);
     c.exec.variant = forced ? draw_variant(TLF_OP_GEMM, keys) : NULL;
     if (damaged)
         damage(&c);

@@ -1,6 +1,8 @@
 #include "plan/recorder.h"
 
 #include "cuda/memory.h"
+#include "gemm/params.h"
+#include "gemm/sm90/narrow.h"
 #include "plan/h100.h"
 #include "support/arena.h"
 
@@ -66,6 +68,33 @@ tlf_status tlf_cuda_prepare(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf
     return TLF_OK;
 }
 
+/* A block takes one tile and no more, so the grid must serve the worst that the ends can hold. */
+static void check_narrow_tiles(const tlf_gemm_params *p, int blocks) {
+    int64_t tokens = p->tokens.value, across = tlf_ceil_div(p->n, p->tile_columns);
+    CHECK(tokens >= 1 && tokens <= TLF_NARROW_TOKENS);
+    CHECK(p->tile_columns == (int)p->narrow.pairs.value * TLF_UNIT_ROWS * (p->gated ? 1 : 2));
+    if (p->ends)
+        CHECK(blocks >= across * tlf_min((p->m + (p->batch + 1) * (tokens - 1)) / tokens, p->m));
+    else
+        CHECK(blocks == across * p->batch * tlf_ceil_div(p->m, tokens));
+}
+
+/* What the narrow GEMM takes on trust from its planner. */
+static void check_narrow(const tlf_gemm_params *p, tlf_grid grid) {
+    const tlf_gemm_narrow *n = &p->narrow;
+    check_narrow_tiles(p, grid.blocks);
+    CHECK(n->ways >= 1 && n->ways * n->pairs.value <= TLF_NARROW_WORKERS);
+    CHECK(p->steps <= TLF_NARROW_PARTS << n->part_bits);
+    CHECK(n->burst_steps >= 1 && 2 * n->burst_steps <= 32);
+    CHECK(n->pitch % 16 == 0 && n->pitch >= 2 * TLF_UNIT_K * p->steps);
+    CHECK(grid.shared_bytes >=
+          TLF_NARROW_BYTES(p->halves[0].unit_bytes) + (int64_t)p->tokens.value * n->pitch);
+    CHECK(p->unit_step_bytes <= UINT32_MAX);
+    if (p->steps)
+        CHECK((uintptr_t)p->a % 16 == 0 && p->a_batch_stride % 8 == 0 &&
+              (p->m == 1 || p->a_row_stride % 8 == 0));
+}
+
 tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_grid grid,
                            const void *params) {
     bool portable = kernel->image->families >> TLF_PORTABLE & 1;
@@ -78,6 +107,8 @@ tlf_status tlf_cuda_launch(const tlf_cuda_scope *scope, tlf_kernel *kernel, tlf_
     CHECK(recorded.count < TLF_COUNT(recorded.launches));
     recorded.launches[recorded.count].kernel = kernel;
     recorded.launches[recorded.count++].grid = grid;
+    if (strstr(kernel->name, "_narrow_"))
+        check_narrow(params, grid);
     if (watcher)
         watcher(kernel, params);
     return TLF_OK;

@@ -87,16 +87,16 @@ static bool may_round(const tlf_gpu *gpu, const tlf_matrix *b, int32_t precision
            b->layout == TLF_PREPACKED_V2 && b->format != TLF_FORMAT_INT4;
 }
 
-static int fp8_launches(const recording *r) {
+static int launches_named(const recording *r, const char *part) {
     int count = 0;
     for (int i = 0; i < r->count; i++)
-        count += strstr(r->launches[i].kernel->name, "_fp8") != NULL;
+        count += strstr(r->launches[i].kernel->name, part) != NULL;
     return count;
 }
 
 /* The workspace is at most a 16-bit copy of a, or one in FP8 with its scales, and a counter. */
 TEST(gemm) {
-    int rounded = 0;
+    int rounded = 0, narrow = 0;
     for (int i = 0; i < TRIALS; i++) {
         const tlf_gpu *gpu = begin_trial();
         call c = random_layer(random_type());
@@ -105,11 +105,12 @@ TEST(gemm) {
         CHECK(check_plan(c, rows > 0) <= 2 * rows * (g->b->k + 128) + 256);
         tlf_call_info info;
         recording r = record(&c, &info);
-        CHECK(r.count <= 2 && fp8_launches(&r) == (rows && info.precision == TLF_FP8));
+        CHECK(r.count <= 2 && launches_named(&r, "_fp8") == (rows && info.precision == TLF_FP8));
         CHECK(info.precision == TLF_EXACT || may_round(gpu, g->b, g->precision));
-        rounded += fp8_launches(&r);
+        rounded += launches_named(&r, "_fp8");
+        narrow += launches_named(&r, "_narrow_");
     }
-    CHECK(rounded > 0);
+    CHECK(rounded > 0 && narrow > 0);
 }
 
 TEST(a_gemm_that_reads_in_place_does_without_a_workspace) {
@@ -123,7 +124,7 @@ TEST(a_gemm_that_reads_in_place_does_without_a_workspace) {
             continue;
         recorded.count = 0;
         SUCCEEDS(submit(&c));
-        CHECK(recorded.count == 1 && !fp8_launches(&recorded));
+        CHECK(recorded.count == 1 && !launches_named(&recorded, "_fp8"));
         tlf_call_info info;
         SUCCEEDS(provide_workspace(&c, &info));
         spared += info.workspace_bytes > 0;
@@ -133,7 +134,7 @@ TEST(a_gemm_that_reads_in_place_does_without_a_workspace) {
 
 /* Each slot has 16-bit rows of H and of I, and a copy of one. Nothing grows as tokens x experts. */
 TEST(experts) {
-    int rounded = 0;
+    int rounded = 0, narrow = 0;
     for (int i = 0; i < TRIALS; i++) {
         const tlf_gpu *gpu = begin_trial();
         call c = random_experts(random_type());
@@ -144,14 +145,15 @@ TEST(experts) {
         CHECK((int64_t)info.workspace_bytes <=
               4 * slots * (m->up->k + m->up->rows + 128) + 4 * TLF_MAX_GROUPS + 2048);
         CHECK((r.count > 0) == (tokens > 0));
-        CHECK(info.precision == TLF_EXACT ? !fp8_launches(&r)
+        CHECK(info.precision == TLF_EXACT ? !launches_named(&r, "_fp8")
                                           : may_round(gpu, m->up, m->precision));
         /* Only the products copy rows, for FP8 or for plain weights. Few slots need no sort. */
         int copies = m->up->layout == TLF_PLAIN ? 2 : info.precision == TLF_FP8;
         CHECK(r.count <= 4 + (slots > 256) + copies);
-        rounded += fp8_launches(&r) == 2;
+        rounded += launches_named(&r, "_fp8") == 2;
+        narrow += launches_named(&r, "_narrow_");
     }
-    CHECK(rounded > 0);
+    CHECK(rounded > 0 && narrow > 0);
 }
 
 TEST(block_sparse) {
