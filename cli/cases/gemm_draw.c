@@ -170,6 +170,8 @@ const char *const gemm_fixed[] = {
     "--m 64 --n 254 --k 64 --data exact --dtype e4m3 --prepacked 2",
     "--m 40 --n 255 --k 48 --data exact --format int4 --block 0 --scale-dtype bf16 --prepacked 2",
     "--m 2000 --n 16 --k 32 --groups 1024 --ends random --prepacked 2",
+    /* The narrow GEMM has room for only three such tokens. */
+    "--m 8 --n 20 --k 28688 --dtype bf16 --prepacked 2",
     "--m 4 --n 64 --k 232",
     "--m 4 --n 64 --k 48 --format mxfp4",
     "--m 3 --n 20 --k 0 --bias f32",
