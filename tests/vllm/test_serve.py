@@ -1,4 +1,4 @@
-"""`vllm serve` with a real model, in a spawned engine, under concurrent streaming requests."""
+"""`vllm serve` in a spawned engine, under concurrent streaming requests."""
 
 import asyncio
 import json
@@ -10,9 +10,11 @@ import time
 
 import aiohttp
 import pytest
-from engines import forked, largest_gap, logged
+import small_models
+from engines import ON_GPU, SMALL, forked, largest_gap, logged
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = (
@@ -21,26 +23,42 @@ TEXTS = (
     "def fibonacci(n):",
 )
 ARGUMENTS = [
-    "--dtype=float16", "--enforce-eager", "--max-model-len=512", "--max-num-seqs=4",
-    "--max-num-batched-tokens=32", f"--kv-cache-memory-bytes={64 << 20}", "--block-size=16",
-    '--compilation-config={"custom_ops": ["none"]}', '--kernel-config={"enable_jit_warmup": false}',
-    "--return-tokens-as-token-ids", "--served-model-name=model",
+    "--dtype=float16", "--max-model-len=512", "--max-num-seqs=4", "--max-num-batched-tokens=48",
+    f"--kv-cache-memory-bytes={64 << 20}", "--block-size=16", "--return-tokens-as-token-ids",
+    f"--kernel-config={json.dumps(SMALL['kernel_config'])}", "--served-model-name=model",
+    f"--compilation-config={json.dumps(SMALL['compilation_config'])}",
+    "--gpu-memory-utilization=0.02" if ON_GPU else "--enforce-eager",
 ]  # fmt: skip
 
 
-@pytest.fixture
-def model():
+def downloaded(_):
     try:
-        return snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "*.txt"])
+        folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "*.txt"])
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+    return folder, folder, "took 30 attention layers;"
+
+
+def tiny(folder):
+    """In NVFP4, with a token for each byte."""
+    served, twin = small_models.write(folder, "llama", "modelopt")
+    alphabet = {letter: i for i, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    ByteLevelBPETokenizer(alphabet, []).save(path := str(folder / "bytes.json"))
+    PreTrainedTokenizerFast(tokenizer_file=path).save_pretrained(served)
+    return served, twin, "took 2 attention layers, 2 gated linear layers"
+
+
+@pytest.fixture(params=[downloaded, tiny] if ON_GPU else [downloaded])
+def model(request, tmp_path):
+    """The checkpoint, its twin for transformers, and what the plug-in should report."""
+    return request.param(tmp_path)
 
 
 @pytest.fixture
 def server(model, tmp_path):
     """The server's Unix socket, and its log."""
     socket, log = tmp_path / "socket", tmp_path / "log"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *ARGUMENTS]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model[0], *ARGUMENTS]
     variables = {"TILEFISH_VLLM": "all", "HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1"}
     variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
     with open(log, "w") as output:
@@ -93,13 +111,13 @@ async def clients(socket, prompts):
 
 
 def test_concurrent_streams_and_a_cancelled_one(model, server):
-    socket, log = server
-    prompts = AutoTokenizer.from_pretrained(model)(list(TEXTS)).input_ids
+    (served, twin, report), (socket, log) = model, server
+    prompts = AutoTokenizer.from_pretrained(served)(list(TEXTS)).input_ids
     results, metrics = asyncio.run(clients(socket, prompts))
     assert [len(new) for _, new, *_ in results[1:]] == [8, 8, 8, 4]
     (running,) = (x for x in metrics.splitlines() if x.startswith("vllm:num_requests_running"))
     assert running.endswith(" 0.0"), "the cancelled request still runs"
-    assert forked(largest_gap, model, results) < 0.08
+    assert forked(largest_gap, twin, results) < 0.08
     (line,) = logged(log.read_text())
-    assert "took 30 attention layers;" in line
+    assert report in line
     assert "EngineCore" in log.read_text()
