@@ -32,17 +32,26 @@ void store_load_entry(const char *problem, const char *variant) {
         fatal(EXIT_DEVICE, "a tuning file cannot hold this entry: %s", tlf_last_error());
 }
 
-/* A link is followed, so that it stays a link. */
+/* A link is followed, even to a file that is still to be made, so that it stays a link. */
 typedef struct {
     char file[PATH_MAX], folder[PATH_MAX];
 } Place;
 
 static void locate(const char *path, Place *place) {
-    char copy[PATH_MAX];
-    if (!realpath(path, place->file))
-        snprintf(place->file, sizeof place->file, "%s", path);
-    memcpy(copy, place->file, sizeof copy);
-    snprintf(place->folder, sizeof place->folder, "%s", dirname(copy));
+    enum { MOST_LINKS = 40 }; /* as Linux follows */
+    snprintf(place->file, sizeof place->file, "%s", path);
+    for (int links = 0;; links++) {
+        char copy[PATH_MAX], target[PATH_MAX] = {0};
+        memcpy(copy, place->file, sizeof copy);
+        snprintf(place->folder, sizeof place->folder, "%s", dirname(copy));
+        if (links == MOST_LINKS || readlink(place->file, target, sizeof target - 1) < 0)
+            return;
+        Text next = {0};
+        if (*target != '/')
+            text_add(&next, "%s/", place->folder);
+        text_add(&next, "%s", target);
+        snprintf(place->file, sizeof place->file, "%s", next.data);
+    }
 }
 
 static bool cannot_write(const char *path, const char *reason) {
@@ -101,20 +110,18 @@ static void write_merged(FILE *to, char *old, const char *problem, const char *e
         fprintf(to, "%s%s", entry, newline);
 }
 
-/* The file's text and mode, or those of a new file. NULL on failure. */
-static char *read_old(const char *path, mode_t *mode) {
+/* The file's text and status, or those of a new file. NULL on failure. */
+static char *read_old(const char *path, struct stat *status) {
     mode_t mask = umask(0);
     umask(mask);
-    *mode = 0666 & ~mask;
+    *status = (struct stat){.st_mode = 0666 & ~mask, .st_uid = (uid_t)-1, .st_gid = (gid_t)-1};
     FILE *file = fopen(path, "r");
     if (!file)
         return errno == ENOENT ? allocate_zeros(1, 1) : NULL;
-    struct stat status;
     char *text = NULL;
-    if (fstat(fileno(file), &status) == 0) {
-        *mode = status.st_mode & 0777;
-        text = allocate_zeros((size_t)status.st_size + 1, 1);
-        if (fread(text, 1, (size_t)status.st_size, file) != (size_t)status.st_size) {
+    if (fstat(fileno(file), status) == 0) {
+        text = allocate_zeros((size_t)status->st_size + 1, 1);
+        if (fread(text, 1, (size_t)status->st_size, file) != (size_t)status->st_size) {
             free(text);
             text = NULL;
         }
@@ -123,18 +130,26 @@ static char *read_old(const char *path, mode_t *mode) {
     return text;
 }
 
+/* Only root can keep another's ownership, and only a member the group. Neither is required. */
+static bool keep_access(int descriptor, const struct stat *old) {
+    if (fchown(descriptor, old->st_uid, old->st_gid) != 0)
+        (void)!fchown(descriptor, (uid_t)-1, old->st_gid);
+    return fchmod(descriptor, old->st_mode & 0777) == 0;
+}
+
 /* Leaves errno set on failure. */
 static bool replace(const char *path, const char *problem, const char *entry) {
     char draft[PATH_MAX + 8];
     snprintf(draft, sizeof draft, "%s.XXXXXX", path);
-    mode_t mode;
-    char *old = read_old(path, &mode);
+    struct stat status;
+    char *old = read_old(path, &status);
     int descriptor = old ? mkstemp(draft) : -1;
     FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "w");
     bool done = file;
     if (file) {
         write_merged(file, old, problem, entry);
-        done = !fflush(file) && !ferror(file) && !fchmod(descriptor, mode) && !fsync(descriptor);
+        done = !fflush(file) && !ferror(file) && keep_access(descriptor, &status) &&
+               !fsync(descriptor);
         done = !fclose(file) && done && !rename(draft, path);
     }
     int reason = errno;

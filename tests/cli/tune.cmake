@@ -57,6 +57,21 @@ unset(ENV{TILEFISH_TUNING})
 string(REPLACE "|" "." pattern "^${others}[^\n]*keys=8 | ${best} [^\n]*\n${longer}\n[^\n]*keys=9 ")
 expect_file(tuned/d "${pattern}")
 
+# So does a link to a file that is still to be made.
+file(CREATE_LINK f tuned/ahead SYMBOLIC)
+expect("${tune} --output tuned/ahead" 0)
+expect_file(tuned/f "${best}")
+
+# The file keeps its mode, and its owner, which is another user's where this test may arrange that.
+execute_process(COMMAND chown 1:1 tuned/f ERROR_QUIET)
+file(CHMOD tuned/f PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ)
+execute_process(COMMAND stat -c "%u %g %a" tuned/f OUTPUT_VARIABLE before)
+expect("${tune} --output tuned/f --budget 0" 0 "saved in")
+execute_process(COMMAND stat -c "%u %g %a" tuned/f OUTPUT_VARIABLE after)
+if(NOT after STREQUAL before OR NOT after MATCHES " 640\n")
+  message(SEND_ERROR "owner, group and mode went from ${before} to ${after}")
+endif()
+
 file(WRITE tuned/e "tilefish-tuning 1\n\nhalf a line")
 expect("${tune} --output tuned/e" 2 "tuned/e:3: the problem is missing")
 expect_file(tuned/e "half a line$")
@@ -66,6 +81,6 @@ expect("tune quantize" 2 "no variants to tune")
 expect("tune" 2 "operator or --file")
 
 file(GLOB left RELATIVE ${CMAKE_CURRENT_BINARY_DIR}/tuned tuned/*)
-if(NOT left STREQUAL "a;b;c;d;e;link;shapes")
+if(NOT left STREQUAL "a;ahead;b;c;d;e;f;link;shapes")
   message(SEND_ERROR "the folder holds ${left}")
 endif()
