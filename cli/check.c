@@ -25,6 +25,7 @@ typedef struct {
     double seconds;
     Verdict verdict;
     Text repeat;
+    char last_refusal[256];
 } Result;
 
 static struct {
@@ -37,6 +38,15 @@ static struct {
 
 static bool failed(const Result *result) {
     return result->verdict.report.length > 0;
+}
+
+static void note_refusal(Result *result) {
+    snprintf(result->last_refusal, sizeof result->last_refusal, "%s", tlf_last_error());
+}
+
+static void report_none_accepted(Result *result, const char *cases) {
+    text_add(&result->verdict.report, "it accepted none of the %s; the last refusal: %s\n", cases,
+             result->last_refusal);
 }
 
 typedef enum { CASE_RAN, CASE_UNSUPPORTED, CASE_IMPOSSIBLE } Outcome;
@@ -77,10 +87,12 @@ static Outcome run_case(const Case *c, const char *variant, Result *result, Text
         tlf_call_info info;
         tlf_status status = job_query(&job, variant, &info);
         outcome = status == TLF_UNSUPPORTED ? CASE_UNSUPPORTED : CASE_RAN;
-        if (outcome == CASE_UNSUPPORTED)
+        if (outcome == CASE_UNSUPPORTED) {
             problem = tlf_last_error();
-        else if (job.refusal || verify_status(status, &result->verdict))
+            note_refusal(result);
+        } else if (job.refusal || verify_status(status, &result->verdict)) {
             run_job(&job, &info, &result->verdict);
+        }
         watchdog_disarm();
     }
     if (problem && why)
@@ -97,7 +109,7 @@ static bool takes_choices(const Result *result) {
 
 /* The variant's name with those of the choices that it has for this case, as its query shows. False
  * if it does not serve the case. */
-static bool spell_variant(const Case *c, const char *choices, const Result *result, Text *variant) {
+static bool spell_variant(const Case *c, const char *choices, Result *result, Text *variant) {
     text_add(variant, "%s", result->variant);
     if (!*choices || !takes_choices(result))
         return true;
@@ -107,6 +119,8 @@ static bool spell_variant(const Case *c, const char *choices, const Result *resu
     if (serves) {
         job_place(&job, 1);
         serves = job_query(&job, result->variant, &info) != TLF_UNSUPPORTED;
+        if (!serves)
+            note_refusal(result);
     }
     job_end(&job);
     for (const char *at = choices; at; at = strchr(at + 1, ',')) {
@@ -249,7 +263,7 @@ static void run_suite(Result *result, bool listed) {
         check.skipped_huge = !options->huge;
     }
     if (!failed(result) && result->random + result->large == 0 && (listed || !borrowed))
-        text_add(&result->verdict.report, "it accepted none of the cases drawn\n");
+        report_none_accepted(result, "cases drawn");
 }
 
 static void run_tiny_suite(Result *result) {
@@ -259,7 +273,7 @@ static void run_tiny_suite(Result *result) {
         case_destroy(&c);
     }
     if (!result->fixed)
-        text_add(&result->verdict.report, "it accepted none of the tiny cases\n");
+        report_none_accepted(result, "tiny cases");
 }
 
 static const char *variant_label(const Result *result) {

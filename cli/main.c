@@ -1,4 +1,5 @@
 /* The `tilefish` command: finds the subcommand and hands over. */
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -18,8 +19,7 @@ static void print_usage(FILE *to) {
           to);
 }
 
-int main(int argc, char **argv) {
-    setvbuf(stdout, NULL, _IOLBF, 0);
+static int dispatch(int argc, char **argv) {
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_USAGE;
@@ -35,8 +35,18 @@ int main(int argc, char **argv) {
     Options options = default_options();
     for (size_t i = 0; i < COUNT(commands); i++) {
         if (!strcmp(argv[1], commands[i]->name))
-            return command_run(commands[i], (Words){argv + 2, argv + argc}, &options);
+            return command_run(commands[i], (Words){argv + 2, argv + argc, 0}, &options);
     }
     complain("unknown command '%s'; see `tilefish --help`", argv[1]);
     return EXIT_USAGE;
+}
+
+int main(int argc, char **argv) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    signal(SIGPIPE, SIG_DFL); /* the wheel's launcher is Python, which hands it on as ignored */
+    int code = dispatch(argc, argv);
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return code;
+    complain("cannot write to standard output, so results are lost");
+    return code ? code : EXIT_USAGE;
 }

@@ -20,7 +20,11 @@ static int run_line(const Command *command, char *line, const Options *options, 
     if (words.next < words.end && !strcmp(*words.next, command->name))
         words.next++;
     *cases += words.next < words.end;
-    int code = words.next < words.end ? command_run(command, words, options) : 0;
+    int code = words.open_quote ? EXIT_USAGE : 0;
+    if (code)
+        complain("a line of --file has a %c with no closing one", words.open_quote);
+    else if (words.next < words.end)
+        code = command_run(command, words, options);
     free(storage);
     return code;
 }

@@ -8,7 +8,7 @@
 #include <string.h>
 
 Words words_split(char *line, char **storage) {
-    Words words = {storage, storage};
+    Words words = {.next = storage, .end = storage};
     char *in = line;
     for (;;) {
         while (isspace((unsigned char)*in))
@@ -23,6 +23,7 @@ Words words_split(char *line, char **storage) {
             else
                 *out++ = *in;
         }
+        words.open_quote = quote;
         in += *in != 0;
         *out = 0;
     }

@@ -42,6 +42,7 @@ typedef char ParamText[1024];
 /* The words of a command line that are still to be read. */
 typedef struct {
     char **next, **end;
+    char open_quote; /* the one that a split line never closed, or 0 */
 } Words;
 
 /* Splits a line in place at blanks, honouring quotes and ending at '#'. `storage` needs room for

@@ -97,6 +97,18 @@ file(WRITE cli_cases.txt "# only a comment\n\ntilefish bench\n")
 expect("bench --file cli_cases.txt ${quick}" 2 "holds no case")
 execute_process(COMMAND printf "b\\000s\\000r\\000" OUTPUT_FILE cli_cases.txt)
 expect("bench --file cli_cases.txt ${quick}" 2 "cli_cases.txt:1 .*UTF-16")
+file(WRITE cli_cases.txt "merge --seq-q '3\nmerge --seq-q 2 # it's a comment\n")
+expect("bench --file cli_cases.txt ${quick}" 2 "has a ' with no closing one" "--seq-q 2.* ok\n"
+       "cli_cases.txt:1 failed\n$")
+
+execute_process(COMMAND ${CLI} info --json OUTPUT_FILE /dev/full RESULT_VARIABLE code
+                ERROR_VARIABLE errors)
+if(NOT code EQUAL 2 OR NOT errors MATCHES "cannot write to standard output")
+  message(SEND_ERROR "on a full disk: exit code ${code}, expected 2\n${errors}")
+endif()
+
+expect("check attention --device cpu --variant sm80_d64_q64_k64_general --tiny" 1
+       "accepted none.*another back end")
 
 # A GEMM variant of release 0.1 is known by name, though `info` no longer lists it.
 expect("check nvfp4 --device cpu --m 1 --n 8 --k 16 --variant sm90_t144_r192_prepacked" 1
