@@ -10,10 +10,11 @@ CMAKE_FLAGS ?=
 # CMake reads this only when it makes a new build folder.
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
-bin = $(abspath $(VENV))/bin
+python = "$(abspath $(VENV))/bin/python"
+package = "$(abspath $(BUILD))/python"
 with_tests = -DTILEFISH_TESTS=ON
-with_python = -DTILEFISH_PYTHON=ON -DPython_EXECUTABLE=$(bin)/python \
-              -DTILEFISH_DLPACK_INCLUDE=$(abspath $(VENV))/include
+with_python = -DTILEFISH_PYTHON=ON -DPython_EXECUTABLE=$(python) \
+              -DTILEFISH_DLPACK_INCLUDE="$(abspath $(VENV))/include"
 need = PYTHON=$(PYTHON) scripts/need.sh
 
 # All targets share one folder, so the kernels are compiled once.
@@ -41,7 +42,7 @@ test-python: tools
 	@$(need) python
 	$(PYTHON) scripts/make_venv.py $(VENV) test
 	$(call compile,$(with_python))
-	PYTHONPATH=$(abspath $(BUILD))/python $(bin)/python -m pytest tests/python tests/examples
+	PYTHONPATH=$(package) $(python) -m pytest tests/python tests/examples
 
 # The oldest supported PyTorch and transformers, in their own environment. Python is at most 3.12.
 test-oldest: tools
@@ -51,7 +52,7 @@ test-oldest: tools
 	$(PYTHON) -m venv $(BUILD)/oldest
 	$(BUILD)/oldest/bin/pip install --quiet --no-compile torch==2.5.1 transformers==5.17.0 accelerate \
 	    pytest scipy
-	PYTHONPATH=$(abspath $(BUILD))/python $(BUILD)/oldest/bin/python -m pytest -m "not cuda" \
+	PYTHONPATH=$(package) $(BUILD)/oldest/bin/python -m pytest -m "not cuda" \
 	    $(patsubst %,tests/python/test_%.py,compile block_sparse nn route_sdpa released \
 	    from_pretrained load_model saving optimize batching)
 
@@ -66,7 +67,7 @@ lint: tools
 	@$(need) cmocka python clang-format clang-tidy
 	$(PYTHON) scripts/make_venv.py $(VENV) lint
 	$(call configure,$(BUILD)/lint,$(with_tests) $(with_python))
-	scripts/lint.sh $(BUILD)/lint $(bin)/python $(JOBS)
+	scripts/lint.sh $(BUILD)/lint $(python) $(JOBS)
 
 clean:
 	if [ -e $(BUILD)/CMakeCache.txt ] || [ -d $(BUILD)/lint ]; then rm -rf $(BUILD); fi
