@@ -4,7 +4,7 @@
  *
  * - Arguments travel in a struct whose first field is its own size. Zero the struct, set
  *   `struct_size = sizeof(struct)`, and fill in what you need: zero always means the default.
- *   Later releases only append fields.
+ *   An option with a `has_` flag applies only if that is set. Later releases only append fields.
  * - A call returns a tlf_status, and tlf_last_error() explains a failure. A refused call writes
  *   nothing. The library never prints, exits or aborts; the one exception is that TILEFISH_LOG=1 in
  *   the environment prints each call's variant to stderr.
@@ -157,7 +157,7 @@ typedef enum tlf_operator {
     TLF_OP_BSR_MATMUL = 2
 } tlf_operator;
 
-/* One kernel for an operator. It serves both 16-bit types, unless its name ends in _fp8 or _fp4. */
+/* One kernel for an operator. One that serves fp16 also serves bf16. */
 typedef struct tlf_variant_info {
     size_t struct_size;
     const char *name;  /* unique within its operator; static storage */
@@ -179,8 +179,8 @@ TLF_API tlf_status tlf_variant_get(tlf_operator op, int32_t index, int32_t cuda_
  * unsupported. Query head h reads KV head h / (heads / kv_heads).
  *
  * Where v is the first columns of k, with the same pointer and strides, as in MLA, k may have a
- * head dim of up to 576. On a GPU an e4m3 q needs Hopper, and head dims of at most 256; q k^T then
- * keeps about 14 bits.
+ * head dim of up to 576. On a GPU an e4m3 q needs Hopper, head dims of at most 256 and a cache
+ * under 64 GiB; q k^T may then keep only about 14 bits.
  *
  * A query that sees no key gets output 0 and lse -inf (or its sink). Keys past a sequence's length
  * have no effect, whatever they hold. Lengths and offsets are read on the device and clamped to
@@ -285,7 +285,7 @@ typedef enum tlf_format {
 typedef enum tlf_layout {
     TLF_PLAIN = 0,
     TLF_BLOCKED = 1,      /* NVFP4 only: scales are in cuBLAS's 128 x 4 tiles */
-    TLF_PREPACKED_V1 = 2, /* NVFP4 only. It gains nothing from TLF_FP8 */
+    TLF_PREPACKED_V1 = 2, /* NVFP4 only. Prefer version 2, which has more kernels and TLF_FP8 */
     TLF_PREPACKED_V2 = 3
 } tlf_layout;
 
@@ -563,9 +563,10 @@ TLF_API tlf_status tlf_kv_append(const tlf_kv_append_args *args);
 
 /* ----------------------------------------------------------------------------------- NVFP4 */
 
-/* These calls are the ones above for NVFP4 alone, with the matrix by value. */
+/* These are tlf_gemm and the conversions for NVFP4 alone, in exact precision, with the matrix by
+ * value. New programs need none of them. */
 
-/* A stored layout keeps its number and meaning in every later release. */
+/* The same layouts and numbers as tlf_layout. */
 typedef enum tlf_nvfp4_layout {
     TLF_NVFP4_PLAIN = 0,        /* scales are [rows, K/16] */
     TLF_NVFP4_BLOCKED = 1,      /* scales are in cuBLAS's 128 x 4 tiles */
