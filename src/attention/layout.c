@@ -78,11 +78,14 @@ static bool all_light(const tlf_attention_shape *s, const tlf_attention_plan *pl
 }
 
 /* A round of shares leaves a few blocks idle, so that one or two busy SMs delay nothing. The line
- * holds a tile of every sequence and up to 25 for each block, and its points have 30 bits. */
+ * holds every sequence's light tiles and up to 25 for each block, and its points have 30 bits. */
 static int64_t plan_shares(const tlf_attention_shape *s, tlf_attention_plan *plan) {
+    tlf_tile tile = plan->choice.variant->tile;
     int64_t head_tiles = tlf_max(s->heads / plan->pack, 1);
-    int64_t longest = tlf_ceil_div(s->keys, plan->choice.variant->tile.columns) + 2;
-    if ((s->batch + 25 * plan->workers) * longest > TLF_MAX_EXTENT ||
+    int64_t longest = tlf_ceil_div(s->keys, tile.columns) + 2;
+    int64_t light_queries = tlf_max(tlf_min(s->queries, TLF_LIGHT_ROWS / plan->pack), 1);
+    int64_t light_tiles = s->batch * tlf_ceil_div(light_queries, tile.rows / plan->pack);
+    if ((light_tiles + 25 * plan->workers) * longest > TLF_MAX_EXTENT ||
         head_tiles > 4 * plan->workers)
         return 0;
     plan->most_cuts = (int)tlf_max((plan->workers - plan->workers / 33) / head_tiles, 1);

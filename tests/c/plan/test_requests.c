@@ -111,6 +111,20 @@ TEST(only_sequences_of_one_tile_are_balanced_with_no_first_pass) {
     }
 }
 
+/* A tile of 16 rows holds one query of nine heads, so each of these sequences has three. With 8193
+ * points for each, the line of the larger batch would pass 2^31. Whole tiles need no join. */
+TEST(tiles_are_not_cut_if_their_line_could_overflow) {
+    use_gpu();
+    for (int64_t over = 0; over < 2; over++) {
+        int64_t batch = over ? 100000 : 30000;
+        call c = attention_call(TLF_F16, batch, 3, 1, 9, 1, 128);
+        c.attention.k = c.attention.v = TENSOR(TLF_E4M3, 1024, 1024, 1, 128);
+        c.attention.block_table = TENSOR(TLF_I32, batch, 1024);
+        SERVES(c, "sm90_d128_q16_k128_light", ",balance=2");
+        CHECK(recorded.count == 3 - over);
+    }
+}
+
 static const unsigned reads[WEIGHT_KINDS] = {TLF_READS(raw), TLF_READS(prepacked), TLF_READS(nvfp4),
                                              TLF_READS(mxfp4), TLF_READS(int4)};
 
@@ -363,6 +377,7 @@ TEST(attention_does_without_a_workspace) {
 RUN(CASE(an_e4m3_q_is_refused_where_no_kernel_serves_it), CASE(attention_does_without_a_workspace),
     CASE(attention_variants), CASE(a_balanced_schedule_cannot_overflow_its_count_of_tiles),
     CASE(only_sequences_of_one_tile_are_balanced_with_no_first_pass),
+    CASE(tiles_are_not_cut_if_their_line_could_overflow),
     CASE(gemm_variants_alone_and_in_a_layer_of_experts),
     CASE(a_narrow_gemm_refuses_what_it_cannot_hold_or_address),
     CASE(the_widest_tile_splits_k_and_loses_no_stage), CASE(a_gpu_refuses_plain_mxfp4),
