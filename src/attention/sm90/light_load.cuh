@@ -75,7 +75,8 @@ struct Queries {
 };
 
 // Copies a warp's KEYS keys of each block to a stage, and then their values. Its step i is the
-// tile's i-th block from the last. Rows that no query sees, and columns past the dim, become zeros.
+// tile's i-th block from the last. Rows before the window or past the sequence, and columns past
+// the dim, become zeros.
 //
 // A segment is a run of those keys that no page ends within. A lookup would wait behind all the
 // copies in flight, so a table holds the places of many steps' segments, in units of 16 bytes.
