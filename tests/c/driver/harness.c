@@ -2,6 +2,7 @@
 
 #include "core/status.h"
 
+#include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -64,4 +65,19 @@ CUcontext enter_device(int device) {
     CUcontext context = NULL;
     CHECK(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, device) && !cuCtxPushCurrent(context));
     return context;
+}
+
+/* The image's one ELF file follows the fatbin's header and its own. */
+bool image_holds(const tlf_kernel *kernel, opcode wanted) {
+    const uint8_t *elf = kernel->image->fatbin;
+    elf += ((const uint16_t *)elf)[3];
+    elf += ((const uint32_t *)elf)[1];
+    CHECK(!memcmp(elf, ELFMAG, SELFMAG));
+    const Elf64_Ehdr *header = (const Elf64_Ehdr *)elf;
+    const Elf64_Shdr *sections = (const Elf64_Shdr *)(elf + header->e_shoff);
+    for (const Elf64_Shdr *s = sections; s < sections + header->e_shnum; s++)
+        for (size_t at = 0; s->sh_flags & SHF_EXECINSTR && at < s->sh_size; at += 16)
+            if ((*(const uint64_t *)(elf + s->sh_offset + at) & wanted.mask) == wanted.bits)
+                return true;
+    return false;
 }

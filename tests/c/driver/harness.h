@@ -3,6 +3,7 @@
 #ifndef TESTS_HARNESS_H
 #define TESTS_HARNESS_H
 
+#include "cuda/launch.h"
 #include "fake/fake.h"
 #include "support/layers.h"
 #include "support/problems.h"
@@ -34,5 +35,14 @@ int memory_calls(void);
 
 /* Makes a device's primary context current, as a caller's own CUDA code would. */
 CUcontext enter_device(int device);
+
+/* An instruction is two words. These are the bits of the first that nvdisasm 13 shows to name it.
+ */
+typedef struct opcode {
+    uint64_t mask, bits;
+} opcode;
+
+/* Whether any kernel in this one's image has the instruction. Not for the portable family. */
+bool image_holds(const tlf_kernel *kernel, opcode wanted);
 
 #endif

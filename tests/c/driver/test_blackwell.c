@@ -3,7 +3,6 @@
 #include "driver/harness.h"
 #include "gemm/variants.h"
 
-#include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -130,28 +129,11 @@ ON_EACH_CARD(blocked_scales_need_no_first_pass) {
     CHECK(fake.launches == 3);
 }
 
-/* An instruction is two words. These are the bits of the first that nvdisasm 13 shows to name it.
- */
-typedef struct opcode {
-    uint64_t mask, bits;
-} opcode;
-
 static const opcode UTCOMMA_4X = {0xc000000000000fff, 0x80000000000005ea}, UTCCP = {0xfff, 0x9e7},
                     LDTM = {0xfff, 0x9ee}, OMMA = {0xfff, 0x47f};
 
-/* The image's one ELF file follows the fatbin's header and its own. */
 static bool holds(tlf_family_id family, opcode wanted) {
-    const uint8_t *elf = variant_of(family)->kernels->image->fatbin;
-    elf += ((const uint16_t *)elf)[3];
-    elf += ((const uint32_t *)elf)[1];
-    CHECK(!memcmp(elf, ELFMAG, SELFMAG));
-    const Elf64_Ehdr *header = (const Elf64_Ehdr *)elf;
-    const Elf64_Shdr *sections = (const Elf64_Shdr *)(elf + header->e_shoff);
-    for (const Elf64_Shdr *s = sections; s < sections + header->e_shnum; s++)
-        for (size_t at = 0; s->sh_flags & SHF_EXECINSTR && at < s->sh_size; at += 16)
-            if ((*(const uint64_t *)(elf + s->sh_offset + at) & wanted.mask) == wanted.bits)
-                return true;
-    return false;
+    return image_holds(variant_of(family)->kernels, wanted);
 }
 
 TEST(each_image_holds_its_own_fp4_instructions) {
