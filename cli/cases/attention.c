@@ -227,6 +227,7 @@ static const char *describe(Job *job) {
     const char *clash = clash_of(p);
     if (clash)
         return clash;
+    job->without_workspace = p->key_block ? RUNS_OR_REFUSES : MUST_RUN;
     describe_sequences(job);
     describe_heads(job);
     s->q_scale = scale_array(job, "q_scale", s->q);
