@@ -272,6 +272,25 @@ def huge_conversions(edge):
         ref.assert_attention(mean[rows], (x[rows].double() + back[rows]) / 2)
 
 
+def huge_on_each_variant(tally, edge):
+    """Weights of `edge` bytes at few tokens, and pools with a third of their pages past twice that.
+
+    Each kind of kernel finds these addresses in its own way.
+    """
+    problems = [((works.gemm, 3, edge // 4096 + 304, 8192, "nvfp4"), "narrow")]
+    for page in 3, 16:
+        for dim, fp8 in (128, ""), (128, "kv"), (128, "qkv"), (576, ""):
+            pool = 3 * edge // (page * dim * (1 if fp8 else 2))
+            problems.append(((works.ragged, 7, 40, 600 // page, page, dim, fp8, pool), f"d{dim}_"))
+    for problem, kind in problems:
+        for variant in [name for name in variants_of(problem) if kind in name] or [None]:
+            if built := build(problem, variant):
+                with tally.trying(built[0]):
+                    built[1].check(built[2])
+                    tally.counts["calls on named variants"] += 1
+            del built
+
+
 def huge(tally):
     """In each problem, the last window that is checked lies past `edge` elements."""
     edge = 2**31 if ON_GPU else 2**20
@@ -295,6 +314,7 @@ def huge(tally):
                     assert built[2].isfinite().all(), "part of the output was not written"
                     tally.counts["portable calls" if candidates is portable else "calls"] += 1
             del built
+    huge_on_each_variant(tally, edge)
     with tally.trying("conversions and merge"):
         huge_conversions(edge)
         tally.counts["conversions and merges"] = 4

@@ -92,7 +92,7 @@ def attention(device, variant, batch, seq_q, seq_k, heads, kv_heads, dim, cached
     return Work((*q.shape[:-1], v_dim), device, run, check, flops, inputs)
 
 
-def ragged(device, variant, batch, tokens, pages, page_size, dim, fp8=""):
+def ragged(device, variant, batch, tokens, pages, page_size, dim, fp8="", pool=0):
     """A server's step: packed queries, some sequences with none, over `pages` pages each.
 
     `fp8` names the operands in e4m3. A dim of 576 is MLA's, where v is a part of k.
@@ -106,7 +106,7 @@ def ragged(device, variant, batch, tokens, pages, page_size, dim, fp8=""):
     def operand(name, *shape):
         return drawn(lambda: ref.randn(device, HALF, *shape).to(E4M3 if name in fp8 else HALF))
 
-    pool, names = batch * pages, "k" if dim == 576 else "kv"
+    pool, names = pool or batch * pages, "k" if dim == 576 else "kv"
     inputs = {
         "lengths": drawn_ints(device, pages * page_size + 1, batch),
         "offsets": drawn(offsets),
@@ -128,7 +128,8 @@ def ragged(device, variant, batch, tokens, pages, page_size, dim, fp8=""):
 
     def check(out):
         factors = ((table >= 0) & (table < pool))[..., None, None, None] * (scale if fp8 else 1)
-        caches = [(x.double()[table.clamp(0, pool - 1)] * factors).flatten(1, 2) for x in (k, v)]
+        used = (x.view(torch.uint8)[table.clamp(0, pool - 1)].view(x.dtype) for x in (k, v))
+        caches = [(x.double() * factors).flatten(1, 2) for x in used]
         slack = 0.02 if "q" in fp8 else 0  # `tilefish check` has the tight bound
         for b, (start, end) in enumerate(pairwise(starts.tolist())):
             if start < end:
