@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tilefish_examples LANGUAGES C)
 
-find_package(tilefish 0.1 REQUIRED)
+find_package(tilefish 0.2 REQUIRED)
 
 file(GLOB sources *.c)
 foreach(source ${sources})
