@@ -299,6 +299,17 @@ def test_what_transformers_can_load_and_we_cannot_stays_with_it(tmp_path):
     assert not isinstance(getattr(model, "hf_quantizer", None), adapter.Quantizer)
 
 
+def test_awq_that_scales_an_activation(tmp_path):
+    """AutoAWQ folds the scales into the layer before, and divides GELU's result by them."""
+    export(tiny("starcoder2"), tmp_path, "awq", r"c_fc\.weight", symmetric=False)
+    write(tmp_path, read(tmp_path) | {"model.layers.0.mlp.act.scales": torch.full((96,), 4.0)})
+    with pytest.raises(NotImplementedError, match=r"mlp\.act\.scales belongs to a scheme"):
+        load(tmp_path, quantization_config=TilefishConfig())
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="own awq layers are used, since AWQ scales"):
+        assert not adapter._quantizer._serves(config, config.quantization_config)
+
+
 def test_the_config_carries_the_precision(tmp_path):
     export(small_model("mixtral"), tmp_path, "modelopt")
     model = load(tmp_path, quantization_config=TilefishConfig(precision="fp8"))

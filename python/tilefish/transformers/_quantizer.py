@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import logging
@@ -197,6 +198,8 @@ def _serves(config: Any, settings: dict[str, Any] | None) -> bool:
         found = dialects.dialects_of(settings)
         if _reorders_columns(settings):
             raise NotImplementedError("the columns are in activation order")
+        if method == "awq" and config.model_type in AWQ_SCALES_MAPPINGS:
+            raise NotImplementedError(f"AWQ scales the activations of {config.model_type}")
         return bool(found)
     except NotImplementedError as reason:
         warnings.warn(f"transformers' own {method} layers are used, since {reason}", stacklevel=4)

@@ -26,7 +26,7 @@ _FP8_SCALES = ("_scale", "_scale_inv", "_weight_scale")
 UNNEEDED = re.compile(r"[._](input_(global_)?(scale|zero_point)|[kvq]_(scale|zero_point))$")
 # Each changes what a layer computes, so it must belong to a layer that we understand.
 _TELLING = re.compile(
-    r"(_packed|_blocks|_scales|_global_scale|_scale_2|weight_scale|_scale_inv|pre_quant_scale"
+    r"(_packed|_blocks|[._]scales|_global_scale|_scale_2|weight_scale|_scale_inv|pre_quant_scale"
     r"|zero_point|g_idx|qweight|qzeros|comfy_quant)$"
 )
 
