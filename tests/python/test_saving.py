@@ -27,6 +27,7 @@ def settings_in(folder):
         ("gpt_oss", "nvfp4", "modelopt", "mlp.experts.gate_up_proj_weight_scale"),
         ("gpt_oss", "int4", "compressed-tensors", "mlp.experts.3.gate_proj.bias"),
         ("llama4_text", "nvfp4", "modelopt", "feed_forward.experts.3.down_proj.weight_scale_2"),
+        ("nemotron_h", "nvfp4", "modelopt", "mixer.experts.3.up_proj.weight_scale_2"),
     ],
 )
 def test_a_model_quantised_while_loading(tmp_path, name, format, method, key):
@@ -37,7 +38,7 @@ def test_a_model_quantised_while_loading(tmp_path, name, format, method, key):
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert settings_in(tmp_path)["quant_method"] == method
     assert "lm_head" in settings_in(tmp_path)["ignore"]
-    assert f"model.layers.1.{key}" in read(tmp_path)
+    assert any(name.endswith(f".layers.1.{key}") for name in read(tmp_path))
     assert_same_state(load(tmp_path), model)
     assert vars(model.config.quantization_config) == vars(config)
 

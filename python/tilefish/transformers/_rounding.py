@@ -80,7 +80,7 @@ class Rounding(ConversionOps):
             self._join_siblings()
 
     def _join_siblings(self) -> None:
-        for key in self._groups:
+        for key in (key for key in self._groups if key.endswith(".weight")):
             parent, _, child = key.removesuffix(".weight").rpartition(".")
             for names in (names for names in _SIBLINGS if child in names):
                 keys = (f"{parent}.{name}.weight" for name in names)
