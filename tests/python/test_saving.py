@@ -69,6 +69,16 @@ def test_a_loaded_checkpoint(tmp_path, name, kind, options):
         assert settings_in(tmp_path / "again")["quant_method"] == "mxfp4"
 
 
+@pytest.mark.parametrize("name", ["hrm_text", "hy_v4"])
+def test_layers_that_the_architectures_checkpoints_join_or_rename(tmp_path, name):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {name}")
+    tiny(name).save_pretrained(tmp_path / "dense")
+    model = load(tmp_path / "dense", quantization_config=adapter.TilefishConfig("nvfp4"))
+    model.save_pretrained(tmp_path)
+    assert_same_state(load(tmp_path), model)
+
+
 @pytest.mark.parametrize("original", [True, False])
 def test_a_converted_mixture_of_experts(device, tmp_path, original):
     model = small_model("mixtral").to(device)

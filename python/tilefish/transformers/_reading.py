@@ -84,7 +84,7 @@ class Reading:
         target, pattern = self._target(dense_name)
         if target not in self._slots and dense_name.endswith(".weight.weight"):
             target, pattern = self._target(dense_name.removesuffix(".weight"))
-        match = _EXPERT.fullmatch(dense_name)
+        match = _EXPERT.fullmatch(dense_name) or _EXPERT.fullmatch(self._renamed(dense_name))
         if target in self._slots:
             module, _, part = target.rpartition(".")
             is_stack = self._slots[target].dim() == 3 and part in _ROLES

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from .. import INT4, NVFP4, Quantized, dialects
 from ..nn import Experts, LinearPart, QuantizedLinear
@@ -84,6 +84,21 @@ def _expert_words(model: Any) -> tuple[str, ...]:
     patterns = (x for rule in get_model_conversion_mapping(model) for x in rule.source_patterns)
     is_mixtral = any(re.search(r"experts.*\*\W+w1", pattern) for pattern in patterns)
     return ("w1", "w3", "w2") if is_mixtral else _PROJECTIONS
+
+
+def _undoing(model: Any, kind: Any) -> list[Any]:
+    """The rules of this kind by which transformers gives a checkpoint its architecture's form."""
+    rules = getattr(model, "_weight_conversions", None)
+    if rules is None:
+        rules = get_model_conversion_mapping(model, add_legacy=False)
+    return [x.reverse_transform() for x in reversed(rules) if isinstance(x, kind)]
+
+
+def _would_be_joined(model: Any) -> bool:
+    """Whether that form joins or reorders a 4-bit layer, which would scramble its codes."""
+    rules = _undoing(model, WeightConverter)
+    names = (name for name, x in _four_bit_modules(model) if isinstance(x, QuantizedLinear))
+    return any(rename_source_key(f"{name}.weight", [], rules)[1] for name in names)
 
 
 def _interleaved(gate: Parts, up: Parts) -> Parts | None:
@@ -172,11 +187,7 @@ class _Writer:
 
     def spellings(self, names: list[str]) -> list[str]:
         """Modules' names in the model, and in a checkpoint with its architecture's own names."""
-        rules = getattr(self.model, "_weight_conversions", None)
-        if rules is None:
-            rules = get_model_conversion_mapping(self.model, add_legacy=False)
-        renamings: list[Any] = [x for x in reversed(rules) if isinstance(x, WeightRenaming)]
-        undone = [x.reverse_transform() for x in renamings]
+        undone = _undoing(self.model, WeightRenaming)
         stored = (rename_source_key(f"{name}.weight", undone, [])[0] for name in names)
         return sorted({*names, *(name.removesuffix(".weight") for name in stored)})
 
@@ -265,6 +276,8 @@ def saving_ours(save: Callable[..., Any]) -> Callable[..., Any]:
         if as_given or is_foreign or is_dense or not _is_whole(model, state_dict):
             return save(model, save_directory, is_main_process, state_dict, *args, **kwargs)
         tensors, settings = _checkpoint_of(model, state_dict)
+        if _would_be_joined(model):
+            kwargs["save_original_format"] = False
         config = vars(model.config)
         own = config.get("quantization_config")
         config["quantization_config"], model.hf_quantizer = settings, None
