@@ -131,6 +131,25 @@ def test_what_has_no_standard_form_is_refused_before_anything_is_written(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_short_last_group_is_named(tmp_path):
+    model = small_model("llama")
+    convert_mlps(model, "int4", group_size=64)
+    with pytest.warns(UserWarning, match=r"only Tilefish .* 2 layers, such as .*0\.mlp\.down_proj"):
+        model.save_pretrained(tmp_path)
+    assert_same_state(load(tmp_path), model)
+
+
+def test_a_save_replaces_one_that_was_sharded_otherwise(tmp_path):
+    (tmp_path / "other.bin").touch()
+    for size in ("1GB", "100KB", "1GB", "1GB"):
+        model = small_model("llama")
+        convert_mlps(model)
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert_same_state(load(tmp_path), model)
+        assert len(tilefish.load_nvfp4(tmp_path)) == 6
+    assert (tmp_path / "other.bin").exists()
+
+
 def test_load_model_takes_shards_of_any_name(tmp_path):
     wide = export(small_model("llama"), tmp_path, "modelopt")
     tensors = read(tmp_path)

@@ -5,8 +5,11 @@ compressed-tensors does.
 """
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -123,6 +126,7 @@ class _Writer:
         self.model, self.state, self.modules = model, state, dict(_four_bit_modules(model))
         self.tensors: dict[str, Tensor] = {}
         self.groups: dict[str, dict[str, Any]] = {}
+        self.uneven: list[str] = []  # INT4 layers whose last group is short
         self.is_gpt_oss = model.config.get_text_config().model_type == "gpt_oss"
         held = [x for m in self.modules.values() for x in m.modules() if hasattr(x, "matrix")]
         matrices: list[Any] = [x.matrix for x in held]
@@ -153,6 +157,8 @@ class _Writer:
     def layer(self, name: str, matrix: Quantized, parts: Parts) -> None:
         weights = _weight_settings(matrix, "weight_zero_point" in parts)
         group: dict[str, Any] = {"weights": weights, "input_activations": None, "targets": []}
+        if matrix.shape[-1] % (weights["group_size"] or 1):
+            self.uneven.append(name)
         if self.method == "compressed-tensors":
             parts = _compressed(name, matrix.format, parts)
             group["format"] = _COMPRESSED[matrix.format].schemes[0]
@@ -240,6 +246,12 @@ def _checkpoint_of(model: Any, given: Any) -> tuple[dict[str, Tensor], dict[str,
             writer.experts(name, module, words)
         else:
             writer.layer(name, module.matrix, writer.parts(name, module))
+    if writer.uneven:
+        warnings.warn(
+            f"only Tilefish can load this checkpoint, since group_size does not divide the inputs "
+            f"of {len(writer.uneven)} layers, such as {writer.uneven[0]}",
+            stacklevel=3,
+        )
     skipped = {f"{name}." for name in writer.modules}
     if given is None:
         state = _dense_state(model, skipped)
@@ -259,6 +271,22 @@ def _is_whole(model: nn.Module, state: Mapping[str, Tensor] | None) -> bool:
         f"{name}.{'down_proj.' * isinstance(module, Experts)}weight_scale_2" in state
         for name, module in _four_bit_modules(model)
     )
+
+
+@contextmanager
+def _superseding(folder: Path, variant: str | None) -> Iterator[None]:
+    """transformers removes an earlier save's shards, but not its one file or its index.
+
+    Loaders would prefer the old file to the new shards, or follow the old index.
+    """
+    tag = f".{variant}" if variant else ""
+    files = folder / f"model{tag}.safetensors", folder / f"model.safetensors.index{tag}.json"
+    before = {file: file.stat().st_mtime_ns for file in files if file.exists()}
+    yield
+    after = {file: file.stat().st_mtime_ns for file in files if file.exists()}
+    if after.items() - before.items():  # one was written, which on another rank may not be so
+        for file, _ in after.items() & before.items():
+            file.unlink(missing_ok=True)
 
 
 def saving_ours(save: Callable[..., Any]) -> Callable[..., Any]:
@@ -282,7 +310,8 @@ def saving_ours(save: Callable[..., Any]) -> Callable[..., Any]:
         own = config.get("quantization_config")
         config["quantization_config"], model.hf_quantizer = settings, None
         try:
-            return save(model, save_directory, is_main_process, tensors, *args, **kwargs)
+            with _superseding(Path(save_directory), kwargs.get("variant")):
+                return save(model, save_directory, is_main_process, tensors, *args, **kwargs)
         finally:
             del config["quantization_config"], model.hf_quantizer
             if own is not None:
