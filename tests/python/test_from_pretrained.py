@@ -192,6 +192,17 @@ def test_a_parent_that_reads_its_layers_weight(tmp_path):
     ref.assert_within(got, want, 0.03 * want.std())
 
 
+def test_a_weight_that_is_read_from_further_up(tmp_path):
+    if "ergo" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no ergo")
+    dense = tiny("ergo")
+    dense.save_pretrained(tmp_path)
+    dense.set_experts_implementation("eager")
+    model = load(tmp_path, quantization_config=TilefishConfig("nvfp4"))
+    assert isinstance(model.model.layers[0].self_attn.o_proj, QuantizedLinear)
+    check(model, with_values_of(model, eager_copy(dense)), 0.03)
+
+
 def test_a_quantised_router_is_decoded(tmp_path):
     wide = export(small_model("mixtral"), tmp_path, "modelopt", r"(gate|q_proj)\.weight")
     with pytest.warns(UserWarning, match=r"decoded: model\.layers\.0\.mlp\.gate"):

@@ -43,24 +43,28 @@ def release(module: nn.Module, name: str) -> None:
 
 @cache
 def _children_read(kind: type) -> frozenset[str]:
-    """The children whose `weight` the methods of a module's class read."""
+    """The paths of the inner modules whose `weight` the methods of a module's class read."""
     found: set[str] = set()
     for name, method in inspect.getmembers(kind, inspect.isfunction):
         code = getattr(inspect.unwrap(method), "__code__", None)
         if code and "weight" in code.co_names and "init" not in name:
             try:
-                found.update(re.findall(r"self\.(\w+)\.weight\b", inspect.getsource(code)))
+                found.update(re.findall(r"self\.([\w.]+)\.weight\b", inspect.getsource(code)))
             except OSError:  # it was typed at a prompt
                 found.update(code.co_names)
     return frozenset(found)
 
 
+def _is_read(model: nn.Module, name: str) -> bool:
+    path = name.split(".")
+    owners: list[type] = [type(model.get_submodule(".".join(path[:i]))) for i in range(len(path))]
+    return any(".".join(path[i:]) in _children_read(owner) for i, owner in enumerate(owners))
+
+
 def put_linear(model: nn.Module, name: str, weight: Quantized, precision: Any) -> None:
     dense: Any = model.get_submodule(name)
-    parent, _, child = name.rpartition(".")
     layer: QuantizedLinear
-    owner: type = type(model.get_submodule(parent))
-    if child in _children_read(owner):
+    if _is_read(model, name):
         layer = DecodingLinear(weight, dense.bias, precision=precision)
         holder = torch.empty(0, dtype=dense.weight.dtype, device=weight.device)
         layer.register_buffer("dtype_holder", holder, persistent=False)
