@@ -157,3 +157,6 @@ def test_load_model_takes_shards_of_any_name(tmp_path):
     (tmp_path / "model.safetensors").rename(tmp_path / "head.safetensors")
     write(tmp_path, tensors)
     check(adapter.load_model(tmp_path, progress=False).half(), wide)
+    (tmp_path / "head.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=rf"^{tmp_path}/head\.safetensors is not a whole"):
+        adapter.load_model(tmp_path, progress=False)

@@ -55,7 +55,13 @@ def _standard_names(folder: Path) -> Iterator[Path]:
         places = Checkpoint.read_index(folder) or {shard: shard for shard in shards}
         places = {tensor: links.get(shard, shard) for tensor, shard in places.items()}
         Path(name, index).write_text(json.dumps({"metadata": {}, "weight_map": places}))
-        yield Path(name)
+        try:
+            yield Path(name)
+        except (ValueError, NotImplementedError) as error:  # the links are about to go
+            error.args = tuple(
+                x.replace(name, str(folder)) if isinstance(x, str) else x for x in error.args
+            )
+            raise
 
 
 def _loader(auto_class: Any, config: Any) -> Any:
