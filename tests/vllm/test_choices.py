@@ -1,5 +1,6 @@
 """The variables, the version check, and the layers that keep vLLM's kernels."""
 
+import re
 import sys
 from unittest import mock
 
@@ -113,15 +114,24 @@ def describe(folder, kind, storage, options):
         ("all", 128, {}, "1 expert layer (K = 64 is no multiple of 128)"),
         ("all", 32, {"enable_lora": True}, "1 expert layer (LoRA)"),
         ("all", 32, {"kv_cache_dtype": "fp8_e5m2"}, "2 attention layers (a cache in fp8_e5m2 with"),
-        ("all", 32, {"attention_backend": "TRITON_ATTN"}, "(the back end is set to TRITON_ATTN)"),
     ],
-    ids=["attention", "group", "short", "lora", "e5m2", "back-end"],
+    ids=["attention", "group", "short", "lora", "e5m2"],
 )
 def test_the_log_says_why_a_layer_is_left(tmp_path, capfd, parts, group, options, left):
     forked(describe, tmp_path, "awq", {"group": group}, options, TILEFISH_VLLM=parts)
     print(output := capfd.readouterr().out)
     (line,) = logged(output)
     assert left in line.partition("; left to vLLM")[2]
+
+
+def test_named_back_ends_are_left_their_layers(tmp_path, capfd):
+    options = {"attention_backend": "TRITON_ATTN", "moe_backend": "triton"}
+    options |= {"linear_backend": "marlin"}
+    forked(describe, tmp_path, "awq", {"group": 32}, options, TILEFISH_VLLM="all")
+    (line,) = logged(capfd.readouterr().out)
+    assert "took nothing" in line
+    for layers, name in zip(("attention", "expert", "linear"), options.values(), strict=True):
+        assert re.search(rf"{layers} layers? \(the back end is set to {name}\)", line)
 
 
 def reload(folder):

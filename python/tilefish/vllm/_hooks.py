@@ -49,11 +49,20 @@ def _device_refusal() -> str | None:
     return None
 
 
-def _weights_refusal() -> str | None:
-    """What rules out every 4-bit layer of this engine."""
+def _named_backend(kernels: Any, layer: Any, storage: Storage) -> Any:
+    if not isinstance(layer, LinearBase):
+        return kernels.moe_backend
+    scheme = "mixed_precision" if storage.dialect.format == "int4" else storage.dialect.format
+    own = (kernels.linear_backend_per_quant or {}).items()
+    return next((backend for key, backend in own if key.startswith(scheme)), kernels.linear_backend)
+
+
+def _weights_refusal(layer: Any, storage: Storage) -> str | None:
+    """What in this engine's settings rules out a 4-bit layer."""
     config = get_current_vllm_config()
-    offload = config.offload_config
+    offload, backend = config.offload_config, _named_backend(config.kernel_config, layer, storage)
     reasons = {
+        f"the back end is set to {backend}": backend != "auto",
         "activations that are not 16-bit": config.model_config.dtype == torch.float32,
         "LoRA": config.lora_config is not None,
         "batch invariance": envs.VLLM_BATCH_INVARIANT,
@@ -105,7 +114,7 @@ class _Plugin:
             found = str(error)
         if isinstance(found, Storage):
             refusal = _linear.refusal if isinstance(layer, LinearBase) else _experts.refusal
-            found = _weights_refusal() or refusal(layer, found) or found
+            found = _weights_refusal(layer, found) or refusal(layer, found) or found
         if isinstance(found, Storage):
             return self._method(layer, prefix, found)
         if found:
