@@ -111,9 +111,9 @@ class Checkpoint:
         self.layers = self._dialects.keys()
 
     @staticmethod
-    def modelopt_settings(folder: Path) -> dict[str, Any] | None:
+    def modelopt_settings(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Older ModelOpt exports describe themselves only in a file of their own."""
-        path = folder / _MODELOPT_FILE
+        path = Path(folder, _MODELOPT_FILE)
         if not (settings := _read_json(path)):
             return None
         return {
@@ -122,9 +122,9 @@ class Checkpoint:
         }
 
     @staticmethod
-    def read_index(folder: Path) -> dict[str, str]:
+    def read_index(folder: str | os.PathLike[str]) -> dict[str, str]:
         """The file that holds each tensor, if the folder has an index."""
-        path = folder / "model.safetensors.index.json"
+        path = Path(folder, "model.safetensors.index.json")
         index = _section(path, _read_json(path), "weight_map")
         for name, file in index.items():
             if not isinstance(file, str):

@@ -233,6 +233,8 @@ def test_the_index_decides_between_copies(tmp_path, stale):
         json.dumps({"metadata": {}, "weight_map": index})
     )
     check(load(tmp_path), wide)
+    assert tilefish.Checkpoint.read_index(str(tmp_path)) == index
+    assert tilefish.Checkpoint.modelopt_settings(str(tmp_path)) is None
     assert tilefish.load_nvfp4(tmp_path)[Q].data.equal(tensors[f"{Q}.weight"])
 
 
