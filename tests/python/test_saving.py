@@ -131,6 +131,13 @@ def test_what_has_no_standard_form_is_refused_before_anything_is_written(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_zero_points_for_whole_rows(tmp_path):
+    model = small_model("llama")
+    convert_mlps(model, "int4", group_size=None, zero_points=True)
+    model.save_pretrained(tmp_path)
+    assert_same_state(load(tmp_path), model)
+
+
 def test_a_short_last_group_is_named(tmp_path):
     model = small_model("llama")
     convert_mlps(model, "int4", group_size=64)

@@ -49,7 +49,8 @@ def _divisor(factor: Tensor) -> Tensor:
 def _words(nibbles: Tensor) -> Tensor:
     """uint8 [rows, groups] as int32 [rows / 8, groups]."""
     padded = nn.functional.pad(nibbles.T, (0, -len(nibbles) % 8))
-    return (padded[:, ::2] | padded[:, 1::2] << 4).contiguous().view(torch.int32).T.contiguous()
+    pairs = (padded[:, ::2] | padded[:, 1::2] << 4).flatten()
+    return pairs.view(torch.int32).view(len(padded), -1).T.contiguous()
 
 
 def _compressed(name: str, format: str, parts: Parts) -> Parts:
