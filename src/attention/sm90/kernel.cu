@@ -63,6 +63,23 @@ struct Attention {
         named_sync(SCRUBBED + consumer, WARPGROUP);
     }
 
+    // Where the heads do not divide a tile, no load fills its last rows of Q. What an earlier
+    // kernel left there could make their references move in every block, and hold up all other
+    // rows.
+    static DEVICE void scrub_queries(const Params &p, int consumer) {
+        int rows = p.pack.value * p.tile_queries.value, end = 64 * (consumer + 1);
+        if (rows >= end)
+            return;
+#pragma unroll 1
+        for (int at = max(rows, end - 64) * 128 + threadIdx.x % WARPGROUP * 16; at < end * 128;
+             at += WARPGROUP * 16)
+#pragma unroll
+            for (int strip = 0; strip < S::Q_STAGES * S::K_STRIPS; strip++)
+                store_shared128(shared_base() + strip * S::Q_STRIP + at, {0, 0, 0, 0});
+        fence_async_proxy();
+        named_sync(SCRUBBED + consumer, WARPGROUP);
+    }
+
     static DEVICE void pass_turn(int consumer) {
         if (CONSUMERS > 1)
             named_arrive(TURN + (consumer == CONSUMERS - 1 ? 0 : consumer + 1), 2 * WARPGROUP);
@@ -350,6 +367,7 @@ struct Attention {
                     named_sync(BEGUN, 2 * WARPGROUP);
                     return follow<T, S>(p, (warp - 8) * 16 + lane_index() / 4);
                 }
+            scrub_queries(p, warp / 4 - 1);
             Consumer(p, warp - 4).run();
         }
     }
