@@ -27,6 +27,7 @@ struct Load {
 
     DEVICE int longest() const { return max(first, last); }
     DEVICE float mean() const { return 0.5f * (first + last); }
+    DEVICE bool is_flat() const { return 4 * min(first, last) >= 3 * longest(); }
 };
 
 // The sum of `value` over this thread and those before it. `total` gains the whole block's.
@@ -47,37 +48,48 @@ DEVICE Number block_prefix_sum(Number value, Number &total) {
     return value;
 }
 
-// Each running block's fair part of the light tiles' work, and of the heavy ones'.
+// Each running block's fair part of the light tiles' work, and of the heavy ones'. `flat` is the
+// part of `heavy` in sequences whose tiles are about equal.
 struct Fair {
-    float light = 0, heavy = 0;
+    float light = 0, heavy = 0, flat = 0;
 
     DEVICE void measure(const Params &p) {
-        float own_light = 0, own_heavy = 0, scale = __fdividef(p.head_tiles.value, p.workers);
+        __shared__ float3 sums[WARPS];
+        float3 own = {};
+        float scale = __fdividef(p.head_tiles.value, p.workers);
         for (int b = threadIdx.x; b < p.batch.size; b += THREADS) {
             Load load(p, b);
-            (load.light ? own_light : own_heavy) += load.tiles * load.mean() * scale;
+            float work = load.tiles * load.mean() * scale;
+            (load.light ? own.x : own.y) += work;
+            own.z += !load.light && load.is_flat() ? work : 0;
         }
-        block_prefix_sum(own_light, light);
-        block_prefix_sum(own_heavy, heavy);
+        own = {warp_prefix_sum(own.x), warp_prefix_sum(own.y), warp_prefix_sum(own.z)};
+        if (lane_index() == 31)
+            sums[threadIdx.x / 32] = own;
+        __syncthreads();
+#pragma unroll
+        for (float3 sum : sums)
+            light += sum.x, heavy += sum.y, flat += sum.z;
     }
 
     // Heavy tiles have large partial results, so they are cut only where whole ones would leave
-    // much of the GPU idle: the last round of equal tiles, or all if the longest holds up the rest.
+    // much of the GPU idle: the last round of equal tiles, unless shorter ones fill it, or all if
+    // the longest holds up the rest.
     DEVICE int tiles_to_cut(const Params &p, const Load &load) const {
         if (load.light || !p.most_cuts)
             return p.most_cuts ? load.tiles : 0;
-        if (4 * min(load.first, load.last) < 3 * load.longest())
+        if (!load.is_flat())
             return load.longest() > 1.5f * (light + heavy) + CUT_COST ? load.tiles : 0;
-        float rounds = __fdividef(heavy, load.mean());
+        float rounds = __fdividef(flat, load.mean());
         if (ceilf(rounds) * load.mean() <= 1.04f * (light + heavy) + CUT_COST)
             return 0;
         return load.tiles - (int)__fdividef(load.tiles * floorf(rounds), rounds);
     }
 };
 
-// Sorts the whole sequences by their longest tiles, to within a quarter. The order among equals
-// depends on timing, and no result does. A bin counts sequences in its high word and tiles in its
-// low.
+// Sorts the whole sequences by their mean tiles, to within a quarter, so one whose tiles are all
+// long comes before one that ends on short tiles. The order among equals depends on timing, and no
+// result does. A bin counts sequences in its high word and tiles in its low.
 struct Bins {
     using Count = unsigned long long;
     static constexpr int BINS = 128;
@@ -86,7 +98,7 @@ struct Bins {
     // A whole warp calls this, and each lane with tiles gets its bin's count before it. An atomic
     // of 64 bits is a loop that only one lane wins at a time, so one lane adds for all of its bin.
     DEVICE Count add(const Params &p, const Load &load, int tiles) const {
-        int bin = BINS - 1 - ((__float_as_int(load.longest()) - __float_as_int(1)) >> 21);
+        int bin = BINS - 1 - ((__float_as_int(load.mean()) - __float_as_int(1)) >> 21);
         unsigned own = tiles * p.head_tiles.value, before = 0, total = 0;
         unsigned peers = __match_any_sync(ALL_LANES, tiles ? bin : -1);
         if (!__any_sync(ALL_LANES, tiles))

@@ -5,10 +5,10 @@
 // read the same K and V, which keeps those in L2. Under a causal mask, a block that draws takes the
 // longest tiles first; one that does not takes a long tile and the matching short one as a unit.
 //
-// A balanced order follows from the lengths. Its first units are whole tiles, the longest
-// sequence's first. The other tiles lie on a line, and a share of that, for one tile of heads, is a
-// unit too. A tile that a cut falls in leaves a partial result for each share, and join.cu merges
-// them.
+// A balanced order follows from the lengths. Its first units are whole tiles, from the sequences
+// with long ones to those with short. The other tiles lie on a line, and a share of that, for one
+// tile of heads, is a unit too. A tile that a cut falls in leaves a partial result for each share,
+// and join.cu merges them.
 #pragma once
 
 #include "attention/line.cuh"
