@@ -7,10 +7,11 @@ TLF_COST(MERGE_CYCLES, 400);         /* on chip, per 64 dims */
 TLF_COST(MERGE_CYCLES_PER_WARP, 65); /* for each that sends its rows */
 TLF_COST(JOIN_CYCLES, 3800);
 TLF_COST(JOIN_CYCLES_PER_SPLIT, 60);
-TLF_COST(QUEUE_CYCLES, 2300);   /* the pass that zeroes the counter, and the first draw */
-TLF_COST(LINE_CYCLES, 2600);    /* a block's measuring of the line */
-TLF_COST(GENERAL_CYCLES, 1500); /* a general kernel starts later */
-TLF_COST(BALANCE_CYCLES, 3000); /* more, for one that also reads the lengths */
+TLF_COST(QUEUE_CYCLES, 2300);     /* the pass that zeroes the counter, and the first draw */
+TLF_COST(LINE_CYCLES, 2600);      /* a block's measuring of the line */
+TLF_COST(GENERAL_CYCLES, 1500);   /* a general kernel starts later */
+TLF_COST(BALANCE_CYCLES, 3000);   /* more, for one that also reads the lengths */
+TLF_COST(WIDE_CUT_CYCLES, 13000); /* more, where a cut leaves many rows of over 256 outputs */
 TLF_COST(DRAM_BYTES_PER_CYCLE, 1700);
 TLF_COST(CROWDED_DRAM_SLOWDOWN, 1.06); /* with several blocks loading on one SM */
 
@@ -125,6 +126,8 @@ static double batch_cycles(model m, int64_t usual, int64_t most) {
     if (m.shape->list_group && (128 % tile.columns || 128 % (tile.rows / plan->pack)))
         cycles *= UNALIGNED_MASK_HANDICAP;
     cycles += (plan->lists_at ? QUEUE_CYCLES : 0) + (plan->choice.balance ? GENERAL_CYCLES : 0);
+    if (balances && plan->slot_rows > TLF_LIGHT_ROWS && TLF_IS_WIDE(m.shape->v_dim))
+        cycles += WIDE_CUT_CYCLES;
     if (balances)
         return cycles + (plan->measures ? 0 : BALANCE_CYCLES) +
                LINE_CYCLES * (1 + m.shape->batch / 256.0) + JOIN_CYCLES;
