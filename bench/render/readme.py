@@ -23,10 +23,12 @@ class Headline(NamedTuple):
 
 HEADLINES = (
     Headline("Attention: paged and ragged serving steps", "attention", "serving"),
+    Headline("Such steps, drawn at random", "attention-random", "serving"),
     Headline("Attention: dense", "attention", "dense"),
     Headline("NVFP4 linears, 1 to 32 tokens", "linear", "1 to 32 tokens"),
     Headline("NVFP4 linears, 512 tokens and up", "linear", "512 tokens and up"),
     Headline("The same, in FP8 precision", "linear", "512 tokens and up", "FP8", f"{OURS} x FP8"),
+    Headline("NVFP4 linears, drawn at random", "gemm-random", "linears"),
     Headline("NVFP4 layers of experts", "experts", "uniform routing"),
     Headline("Block-sparse fp16, 8192^3, 78% empty", "bsr", "block 128, 78% sparse, equal rows"),
 )

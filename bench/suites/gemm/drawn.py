@@ -1,5 +1,6 @@
 """Linears and layers of experts drawn from a seed, on which nothing has been tuned."""
 
+import math
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +14,7 @@ TOKENS = ((1, 32), (33, 127), (128, 511), (512, 8192))
 
 def _between(draw: random.Random, low: int, high: int, step: int = 1) -> int:
     """A multiple of `step`, uniform in its logarithm."""
-    return step * round(low * (high / low) ** draw.random() / step)
+    return step * round(low * math.pow(high / low, draw.random()) / step)
 
 
 def _linears(draw: random.Random, label: str, format: str | None) -> Iterator[Row]:
