@@ -1,6 +1,7 @@
 """bench/costs on timings that the cost models themselves make, from constants that were moved."""
 
 import json
+from random import Random
 from statistics import fmean
 
 import pytest
@@ -30,7 +31,9 @@ def test_a_fit_finds_the_picks_of_moved_costs(model, operator, tmp_path):
     start, rng, lines = model.values, np.random.default_rng(0), []
     searches = {case: model.search(case) for case in cases.draw(operator, 60, seed=1)}
     names = {case: shortlist(model.offers(search), 16) for case, search in searches.items()}
-    model.set(start * np.exp(rng.normal(0, 0.4, len(start))))
+    # By name, so that a new constant leaves the others' moves as they are.
+    moves = [Random(f"{each.file} {each.name}").gauss(0, 0.4) for each in model.constants]
+    model.set(start * np.exp(moves))
     for case, search in searches.items():
         costs, unit = model.offers(search), rng.uniform(0.5, 2) / 1700
         lines.append(line(case, {name: unit * costs[name] for name in names[case]}))
