@@ -155,7 +155,10 @@ static void weigh_values(const Query *query, Range keys, const Logit *logits, do
         float v[MAX_DIM];
         load_token(query, &query->args->v, key, v);
         double weight = exp(logit.value - top);
-        double weight_error = weight * (4 * unit + 2 * logit.error) + underflow;
+        /* A large error lifts a faint key by far more than its first order. */
+        double lifted = exp(fmin(logit.value + logit.error - top, 0)) - weight;
+        double weight_error =
+            4 * unit * weight + 2 * fmax(weight * logit.error, lifted) + underflow;
         add_value(v, query->v_dim, weight, weight_error, out, squares);
         total += weight;
         total_error += weight * logit.error;

@@ -98,6 +98,9 @@ static Estimate gated(const tlf_gate *gate, Estimate x, Estimate up) {
     if (gate->activation == TLF_CLAMPED_SILU)
         up = add(clamp(up, -gate->limit, gate->limit), gate->offset);
     x = activate(gate, x);
+    /* In fp32 either factor may be subnormal, though the other lifts their product into range. */
+    x.error += 0x1p-149;
+    up.error += 0x1p-149;
     return (Estimate){x.value * up.value,
                       x.error * (fabs(up.value) + up.error) + fabs(x.value) * up.error};
 }

@@ -30,6 +30,10 @@ foreach(case "gemm --m 4 --n 64 --k 1024" "moe --tokens 4 --hidden 256 --inner 6
   expect_json(ON verified)
 endforeach()
 
+# A gate of 1e-22 squares to a subnormal, which an up projection of 1e8 lifts into bf16's range.
+set(wide "--m 13 --n 512 --k 64 --dtype bf16 --out-dtype bf16 --format mxfp4 --prepacked 2 --data wide")
+expect("check gemm ${wide} --gated --activation relu2 --precision fp8 --out-pad 1 --seed 470932" 0)
+
 # The tolerances notice 16 terms in thousands, in the coarser type.
 set(deep "check gemm --m 4 --n 64 --k 7168 --dtype bf16 --prepacked 2 --variant auto")
 foreach(flags "--format mxfp4" "--format int4 --zeros" "--precision fp8")
