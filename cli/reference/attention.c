@@ -146,7 +146,9 @@ static void write_empty_row(AttentionRow row, int64_t dim, double lse) {
 static void weigh_values(const Query *query, Range keys, const Logit *logits, double top,
                          double sink, AttentionRow row) {
     int dtype = query->args->q.dtype == TLF_E4M3 ? TLF_F16 : query->args->q.dtype;
-    double unit = unit_roundoff(dtype), underflow = 4 * rounding_error(dtype, 0);
+    double unit = unit_roundoff(dtype);
+    /* Weights may be 2^60 over a row's reference, and are lost if that then rises by 2^126. */
+    double underflow = fmax(4 * rounding_error(dtype, 0), 0x1p-66);
     double total = exp(sink - top), total_error = 0, out[MAX_DIM] = {0}, squares[MAX_DIM] = {0};
     for (int64_t key = keys.begin; key < keys.end; key++) {
         Logit logit = logits[key - keys.begin];
