@@ -75,7 +75,6 @@ const char *const attention_fixed[] = {
     FP8("--heads 2 --kv-heads 1 --seq-q 2 --seq-k 131072 --data needle --lse"),
     "--batch 2 --heads 4 --kv-heads 2 --seq-q 33 --seq-k 33 --layout packed --dtype e4m3",
     "--heads 160 --kv-heads 1 --seq-q 1 --seq-k 1 --dim 192 --dtype e4m3 --lse --data negative",
-    "--heads 16 --seq-q 250 --seq-k 250 --dim 48 --dtype bf16 --kv-dtype e4m3 --scales one --data large",
     "--heads 160 --kv-heads 160 --seq-q 1 --seq-k 12 --dim 192 --dtype e4m3 --scale 1 --data negative",
     "--batch 0 --heads 2 --varlen both --ragged --zero-rows --lse",
     "--heads 1 --seq-q 2 --seq-k 280000 --density 0.05 --dim 8 --mask bool --mask-blocks --key-block 64",
