@@ -2,7 +2,11 @@
 include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
 
 # The pretend GPU is the CPU, which a sanitizer and a busy machine slow past the usual timeout.
-expect("check --variant auto --cases 2 --large 0 --timeout 600" 0 "cuda:0" "Passed")
+foreach(operator gemm moe bsr merge quantize dequantize repack norm append)
+  expect("check ${operator} --variant auto --cases 2 --large 0 --timeout 600" 0 "cuda:0" "Passed")
+endforeach()
+# Attention's edge cases are slow, and cli_check_cpu has them.
+expect("check attention --variant auto --cases 60 --large 0 --no-edges --timeout 600" 0 "Passed")
 expect("check nvfp4 --variant cpu_generic --cases 6 --large 0 --no-edges --json" 0)
 expect_json("Mock \"H100\"" device_name)
 expect_json(6 results 0 random_cases)
