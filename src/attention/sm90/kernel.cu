@@ -46,6 +46,19 @@ struct Attention {
                 shared_base() + S::INBOX_BARRIERS_AT + 8 * warp};
     }
 
+    // A consumer zeroes the rows from `first` up to `end` of each strip, for its own products.
+    template <int STRIPS, int STRIP_BYTES>
+    static DEVICE void scrub(uint32_t start, int first, int end, int consumer) {
+#pragma unroll 1
+        for (int at = first * 128 + threadIdx.x % WARPGROUP * 16; at < end * 128;
+             at += WARPGROUP * 16)
+#pragma unroll
+            for (int strip = 0; strip < STRIPS; strip++)
+                store_shared128(start + strip * STRIP_BYTES + at, {0, 0, 0, 0});
+        fence_async_proxy();
+        named_sync(SCRUBBED + consumer, WARPGROUP);
+    }
+
     // Rows of V past the sequence may hold NaN, which a weight of 0 would not cancel. Every
     // consumer zeroes them all, so none has to wait for another.
     static DEVICE void scrub_values(const Ring<STAGES> &ring, int rows, int consumer) {
@@ -53,31 +66,16 @@ struct Attention {
             return;
         ring.wait_full();
         uint32_t v = shared_base() + S::V_AT + ring.stage * S::V_BYTES;
-#pragma unroll 1
-        for (int at = rows * 128 + threadIdx.x % WARPGROUP * 16; at < KV_STRIP;
-             at += WARPGROUP * 16)
-#pragma unroll
-            for (int strip = 0; strip < V_DIM / 64; strip++)
-                store_shared128(v + strip * KV_STRIP + at, {0, 0, 0, 0});
-        fence_async_proxy();
-        named_sync(SCRUBBED + consumer, WARPGROUP);
+        scrub<V_DIM / 64, KV_STRIP>(v, rows, KEYS, consumer);
     }
 
     // Where the heads do not divide a tile, no load fills its last rows of Q. What an earlier
-    // kernel left there could make their references move in every block, and hold up all other
-    // rows.
+    // kernel left there could make their references move in every block, and slow all other rows.
     static DEVICE void scrub_queries(const Params &p, int consumer) {
         int rows = p.pack.value * p.tile_queries.value, end = 64 * (consumer + 1);
-        if (rows >= end)
-            return;
-#pragma unroll 1
-        for (int at = max(rows, end - 64) * 128 + threadIdx.x % WARPGROUP * 16; at < end * 128;
-             at += WARPGROUP * 16)
-#pragma unroll
-            for (int strip = 0; strip < S::Q_STAGES * S::K_STRIPS; strip++)
-                store_shared128(shared_base() + strip * S::Q_STRIP + at, {0, 0, 0, 0});
-        fence_async_proxy();
-        named_sync(SCRUBBED + consumer, WARPGROUP);
+        if (rows < end)
+            scrub<S::Q_STAGES * S::K_STRIPS, S::Q_STRIP>(shared_base(), max(rows, end - 64), end,
+                                                         consumer);
     }
 
     static DEVICE void pass_turn(int consumer) {
