@@ -112,7 +112,7 @@ typedef struct tlf_exec {
 /* No call lowers precision unasked. */
 typedef enum tlf_precision {
     TLF_EXACT = 0,
-    TLF_FP8 = 1 /* a product may round both of its sides to e4m3, where that is faster */
+    TLF_FP8 = 1 /* a product may round both of its sides to e4m3, if that should be faster */
 } tlf_precision;
 
 /* What a call would do. A query checks the arguments as the call does, except the workspace, and

@@ -83,7 +83,7 @@ def gemm(
             matrix g of b [groups, N, K], and rows past the last end get 0.
         activation: "silu", "gelu_tanh", "relu_squared" or a `ClampedSiLU`.
         activate: without b2, whether to apply the activation to the result.
-        precision: "fp8" lets the call round both sides to e4m3, where that is faster.
+        precision: "fp8" lets the call round both sides to e4m3, if that should be faster.
         a_scale: fp32 [..., M] or [..., M, 1], which multiplies the rows of an FP8 a.
         out_dtype: fp16, bf16 or fp32. By default out's type, else a's: bf16 for FP8, and fp16 for
             NVFP4.

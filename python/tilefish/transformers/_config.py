@@ -15,7 +15,7 @@ class TilefishConfig(QuantizationConfigMixin):
 
     Args:
         format: quantises a 16-bit checkpoint while it loads. A 4-bit checkpoint needs none.
-        precision: "fp8" lets the 4-bit layers round to e4m3, where that is faster.
+        precision: "fp8" lets the 4-bit layers round to e4m3, if that should be faster.
         skip: names of modules to leave in 16 bits, with all that is inside them; * is a wildcard.
         options: those of `quantize`, such as `group_size`.
     """
