@@ -60,6 +60,22 @@ static call over_e4m3(call c) {
     return c;
 }
 
+static call mla_step(int query_heads, int64_t batch, int64_t keys) {
+    call c = paged_step((heads){query_heads, 1, 576}, batch, batch, 1, keys);
+    c.attention.v = c.attention.k;
+    c.attention.v.shape[3] = 512;
+    c.attention.out = TENSOR(TLF_BF16, batch, query_heads, 512);
+    return c;
+}
+
+TEST(mla) {
+    use_h100();
+    for (int query_heads = 16; query_heads <= 128; query_heads *= 8)
+        for (int batch = 4; batch <= 64; batch *= 4)
+            for (int keys = 512; keys <= 32768; keys *= 4)
+                compare(mla_step(query_heads, batch, keys));
+}
+
 TEST(attention) {
     const heads models[] = {{32, 8, 128}, {8, 1, 128}, {64, 8, 64}, {16, 8, 256}, {12, 12, 64}};
     use_h100();
@@ -162,6 +178,7 @@ TEST(a_shard_is_planned_for_its_share_of_the_slots) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {CASE(attention),
+                                       CASE(mla),
                                        CASE(gemm),
                                        CASE(experts),
                                        CASE(block_sparse),
